@@ -1,0 +1,51 @@
+"""Turning a shortage of memory into an error, before the kernel kills the process without a word."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from initcheck.errors import InitcheckError, out_of_memory
+
+GIB = 2**30
+_ASSUMED = 256 * GIB  # where the system does not say
+
+
+def available() -> int:
+    """Bytes that this process can still use."""
+    if sys.platform != "linux":
+        return _ASSUMED
+    system = _table("/proc/meminfo")
+    free = (system["MemAvailable"] + system["SwapFree"]) * 1024
+    with suppress(OSError, ValueError):  # no container limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - _table("/sys/fs/cgroup/memory.stat")["anon"])
+    return free
+
+
+def require(needed: float, free: int, what: str) -> None:
+    if needed > free:
+        raise InitcheckError(out_of_memory(f"{what} need {needed / GIB:,.1f} GiB and {free / GIB:.1f} GiB are free"))
+
+
+@contextmanager
+def capped() -> Iterator[None]:
+    """Allocations beyond the free memory raise. The limit is process-wide, so only the CLI sets it."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = _table("/proc/self/status")["VmData"] * 1024 + available()
+    if before[0] == resource.RLIM_INFINITY or cap < before[0]:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def _table(path: str) -> dict[str, int]:
+    rows = (line.split() for line in Path(path).read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,0 +1,94 @@
+"""The only code that runs a model. `probe` turns a model and a task into a `Record`."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from initcheck.errors import InitcheckError, describe
+from initcheck.probe import inspection, sharded
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.gates import gates_opened
+from initcheck.probe.leak import confirm_leak
+from initcheck.probe.state import seeded
+from initcheck.probe.sweep import Sweep, sweep
+from initcheck.probe.task import Task
+from initcheck.probe.watch import unwritten
+from initcheck.probe.weights import describe_parameters
+from initcheck.record import Build, Loss, Pass, Record
+
+
+def probe(model: nn.Module, task: Task, build: Build) -> Record:
+    anatomy = materialized(model, task)
+    left: dict[str, float] = {}
+
+    def note_unwritten() -> None:
+        buffers = dict(anatomy.model.named_buffers()) if build.unfilled else {}
+        left.update({name: unwritten(buffers[name]) for name in build.unfilled if name in buffers})
+
+    try:
+        first = sweep(anatomy, task, note_unwritten)
+    except InitcheckError:
+        if not any(not anatomy.buffers[name].is_floating_point() for name in build.unfilled):
+            raise
+        # Raw memory used as indices or as a mask crashes the pass: that is the finding.
+        first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
+        left = dict.fromkeys(build.unfilled, 1.0)
+    parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
+    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(anatomy, first, left)
+    look = partial(_look, anatomy, task)
+    with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
+        leak = confirm_leak(anatomy, task, first.suspects[0]) if first.suspects and not unfilled else None
+    record = Record(
+        first.seen, opened, parameters, first.loss, task.batch, task.real, task.seed, str(anatomy.device), build,
+        gates=gates,
+        unfilled=unfilled,
+        unregistered=first.unregistered,
+        repeated={name: tuple(others) for name, others in anatomy.repeated.items()},
+        bad_statistics=inspection.bad_statistics(anatomy),
+        adapters=inspection.adapter_changes(anatomy, first.seen),
+        leak=leak,
+    )  # fmt: skip
+    if anatomy.distributed:  # one record for all, so that every rank reaches the same verdict
+        return sharded.from_all(replace(record, ranks=sharded.compare_ranks(anatomy, parameters)))[0]
+    return record
+
+
+def materialized(model: nn.Module, task: Task) -> Anatomy:
+    """Lazy modules get their shapes from one pass in eval mode, which moves no statistics."""
+    anatomy = Anatomy(model)
+    if not inspection.has_lazy_tensors(anatomy):
+        return anatomy
+    modes = {module: module.training for module in anatomy.modules.values()}
+    try:
+        with seeded(task.seed, anatomy.device), torch.no_grad():
+            task.copied_to(anatomy.device).forward(anatomy.model.eval())
+    except Exception as error:
+        raise InitcheckError(f"the forward pass failed: {describe(error)}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    anatomy = Anatomy(model)
+    anatomy.parameters = {n: p for n, p in anatomy.parameters.items() if not nn.parameter.is_lazy(p)}
+    anatomy.buffers = {n: b for n, b in anatomy.buffers.items() if not nn.parameter.is_lazy(b)}
+    return anatomy
+
+
+def _look(anatomy: Anatomy, task: Task) -> Pass:
+    return sweep(anatomy, task).seen
+
+
+def _unfilled(anatomy: Anatomy, first: Sweep, left: dict[str, float]) -> dict[str, bool]:
+    """Unwritten buffers, and whether the pass read them. Scratch space, written first, is left out."""
+    layers = first.seen.layers
+    first_broken = next((position for position, layer in enumerate(layers) if not layer.finite), None)
+    found = {}
+    for name, share in left.items():
+        read_at = first.buffers_read.get(name)
+        if read_at is not None and first_broken is not None and read_at <= first_broken <= read_at + 1:
+            found[name] = True
+        elif share >= unwritten(anatomy.buffers[name]):
+            found[name] = read_at is not None
+    return found

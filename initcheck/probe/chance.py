@@ -1,0 +1,79 @@
+"""The loss of a model that knows nothing, worked out from the loss function that the pass called."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from initcheck.probe import ops
+from initcheck.probe.roles import Call
+from initcheck.probe.task import Task
+from initcheck.record import Loss
+
+_EVIDENCE = 5.0  # standard errors by which labels must be uneven before they count as a prior
+
+
+@torch.no_grad()
+def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | None]]) -> Loss:
+    if not task.has_loss:
+        return Loss("none")
+    value = objective.item()
+    drawn = task.targets is None and (isinstance(task.loss, str) or not task.real)
+    loss = Loss("custom", value, drawn=drawn)
+    for call, scores in calls:
+        # Chance is known only when the whole loss is one standard function, averaged.
+        if call.kwargs.get("reduction", "mean") == "mean" and _same(call.output.item(), value):
+            loss = _with_chance(loss._replace(kind=ops.LOSSES[call.op], scores=scores), call, task)
+    return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
+
+
+def _same(first: float, second: float) -> bool:
+    return first == second or (math.isnan(first) and math.isnan(second))
+
+
+def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
+    output, targets = call.argument(0, "input"), call.argument(1, "target")
+    if loss.kind in ("cross_entropy", "nll"):
+        return _for_classes(loss, output, targets, call.kwargs.get("ignore_index", -100), task)
+    if any(call.kwargs.get(name) is not None for name in ("weight", "pos_weight")):
+        return loss
+    targets = targets.float()
+    if loss.kind == "mse":
+        if loss.drawn and isinstance(task.loss, str):
+            return loss._replace(expected=1.0, at_zero=1.0)
+        variance = targets.var(0).mean() if targets.ndim and len(targets) > 1 else targets.var()
+        return loss._replace(expected=variance.nan_to_num().item(), at_zero=targets.square().mean().item())
+    rate = sum(task.class_prior) / len(task.class_prior) if task.class_prior else targets.mean().item()
+    uneven = task.class_prior or (not loss.drawn and abs(rate - 0.5) * 2 * targets.numel() ** 0.5 > _EVIDENCE)
+    loss = loss._replace(expected=math.log(2), at_zero=math.log(2))
+    if not uneven or not 0 < rate < 1:
+        return loss
+    predicted = (output.float().sigmoid() if loss.kind == "bce_with_logits" else output).mean().item()
+    return _with_prior(loss, torch.tensor([1 - rate, rate]), torch.tensor([1 - predicted, predicted]))
+
+
+def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, ignored: int, task: Task) -> Loss:
+    axis = min(1, scores.ndim - 1)
+    classes = scores.shape[axis]
+    loss = loss._replace(expected=math.log(classes), at_zero=math.log(classes))
+    if task.class_prior:
+        prior = torch.tensor(task.class_prior) / sum(task.class_prior)
+    elif loss.drawn or targets.is_floating_point():
+        return loss
+    else:
+        counts = torch.bincount(targets[targets != ignored].flatten(), minlength=classes).cpu()
+        even = counts.sum().item() / classes
+        if even < 5:
+            return loss
+        chi_square = ((counts - even) ** 2 / even).sum().item()
+        if chi_square < classes + _EVIDENCE * math.sqrt(2 * classes) + _EVIDENCE**2 / 2:
+            return loss
+        prior = counts / counts.sum()
+    predicted = scores.float().softmax(axis).movedim(axis, -1).reshape(-1, classes).mean(0)
+    return _with_prior(loss, prior, predicted.cpu())
+
+
+def _with_prior(loss: Loss, prior: Tensor, predicted: Tensor) -> Loss:
+    entropy = -torch.xlogy(prior, prior).sum().item()
+    gap = -torch.xlogy(prior, predicted).sum().item() - entropy
+    return loss._replace(expected=entropy, prior=tuple(prior.tolist()), prior_gap=gap)

@@ -1,0 +1,61 @@
+"""Zeros that training opens at once, and a look at the model with them open.
+
+A zero last norm, a zero head, LoRA's B and a tiny LayerScale all hide what lies behind them. Each
+gets a gradient itself, so a first optimizer step moves it. What is still cut off after that is dead.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from initcheck.probe.anatomy import Anatomy
+from initcheck.record import Parameter, Pass
+from initcheck.schemes.draws import write
+
+_NEAR_ZERO = 1e-2
+_OPEN = 0.1  # of a layer's natural size: enough to measure through, and too little to upset the rest
+_MOST_NESTED = 4
+
+
+@contextmanager
+def gates_opened(
+    anatomy: Anatomy, parameters: Mapping[str, Parameter], start: Pass, look: Callable[[], Pass]
+) -> Iterator[tuple[Pass, tuple[str, ...]]]:
+    closed = [p for p in parameters.values() if _is_closed(p, start)]
+    opened: list[Parameter] = []
+    seen = start
+    try:
+        for _ in range(_MOST_NESTED):
+            ready = [p for p in closed if 0 < seen.grad_norms.get(p.name, 0) < math.inf]
+            if not ready:
+                break
+            for gate in ready:
+                opened.append(gate)
+                closed.remove(gate)
+                write(anatomy.parameters[gate.name], _nudged(gate))
+            seen = look()
+        yield seen, tuple(gate.name for gate in opened)
+    finally:
+        for gate in opened:  # each was one constant, so no copy is needed
+            anatomy.parameters[gate.name].data.fill_(gate.mean)
+
+
+def _is_closed(parameter: Parameter, start: Pass) -> bool:
+    job, position = parameter.use.job, parameter.use.layer
+    if not (parameter.trainable and parameter.constant):
+        return False
+    if job == "gain" and abs(parameter.mean) <= _NEAR_ZERO and position is not None:
+        # A gain stored as an offset from 1 is zero too, but lets the signal through.
+        layer = start.layers[position]
+        given = 1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
+        return not layer.signal > 2 * _NEAR_ZERO * given
+    return parameter.mean == 0 and (job == "matrix" or (job == "other" and 0 in start.grad_norms.values()))
+
+
+def _nudged(gate: Parameter) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(gate.name.encode()))
+    signs = torch.randint(2, gate.shape, generator=generator, dtype=torch.float32) * 2 - 1
+    return signs * _OPEN / math.sqrt(gate.use.fan_in or 1)

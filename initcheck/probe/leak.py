@@ -1,0 +1,76 @@
+"""Whether one sample's output depends on the others in its batch.
+
+The experiment costs two more forward passes, so it runs only after an op was seen to work along an
+axis of the batch's size.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from initcheck.probe import ops
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.roles import Call
+from initcheck.probe.state import preserved, seeded
+from initcheck.probe.task import Task, main_output, select
+from initcheck.record import Leak
+
+_ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
+
+
+def mixes_samples(call: Call, batch: int) -> str | None:
+    """How this call might mix samples."""
+    op, shape = call.op, call.operands[0][0].shape
+    if batch < 2 or not shape:
+        return None
+    if op == "multi_head_attention_forward" and len(call.args[1]) == batch:
+        return "attends across the batch"
+    if op == "scaled_dot_product_attention" and call.argument(1, "key").shape[-2] == batch:
+        return "attends across the batch"
+    if op in ops.RECURRENT and len(shape) == 3 and shape[int(call.args[-1])] == batch:
+        return "steps through the batch"
+    if op in _ALONG_ONE_AXIS:
+        axis = call.argument(1, "dim")
+        if isinstance(axis, int) and shape[axis % len(shape)] == batch:
+            return f"takes a {op} across the batch"
+    if op in ops.RESHAPES and batch in shape and batch in call.output.shape:
+        before, after = shape, call.output.shape
+        if math.prod(before[: before.index(batch)]) != math.prod(after[: after.index(batch)]):
+            return "reshapes where it should transpose"
+    return None
+
+
+def confirm_leak(anatomy: Anatomy, task: Task, suspect: tuple[str, str]) -> Leak | None:
+    batch = task.batch
+    if task.step or task.batch_axis:
+        return None
+
+    def alone(tensor: Tensor) -> Tensor:
+        return tensor[:1].expand_as(tensor).clone() if tensor.shape[:1] == (batch,) else tensor
+
+    together = _output(anatomy, task.copied_to(anatomy.device))
+    # Scores of every sample against every other, as in contrastive models, mix them on purpose.
+    if together.shape.count(batch) != 1 or together.shape[0] != batch:
+        return None
+    apart = _output(anatomy, task.copied_to(anatomy.device).changed(alone))
+    change = ((together[0] - apart[0]).float().norm() / together[0].float().norm()).item()
+    rounding = torch.finfo(task.autocast or together.dtype).eps
+    if not change > max(1e-3, 10 * rounding):
+        return None
+    # A (time, batch) input gives a (time, batch) output, and looks just like a leak.
+    first = task.inputs[0]
+    time_first_fits = first.ndim > 1 and together.ndim > 2 and together.shape[:2] == first.shape[:2]
+    return Leak(*suspect, change, certain=task.batch_axis == 0 or not time_first_fits)
+
+
+def _output(anatomy: Anatomy, task: Task) -> Tensor:
+    modules = list(anatomy.modules.values())
+    with preserved(modules, train=False), seeded(task.seed, anatomy.device), torch.no_grad():
+        for module in modules:
+            module.training = False
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                module.forward = nn.Identity().forward  # type: ignore[method-assign]
+        with task.precision(anatomy.device):
+            result = task.forward(anatomy.model)
+        return main_output(result if task.output is None else select(result, task.output))

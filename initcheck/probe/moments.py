@@ -1,0 +1,106 @@
+"""Exact means, stds and norms of tensors of any size, scale and dtype.
+
+Float32 sums are fast, but overflow, underflow, and cancel when the mean dwarfs the std. So they are
+tried first and checked; float64 takes over where they cannot be trusted. On CUDA that check would
+wait for the device, so float64 is used at once and the results stay there until `fetch`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+CHUNK = 1 << 19  # stays in cache for the second reduction, and keeps a float32 sum within 1e-6
+_DEVICE_CHUNK = 1 << 24
+Pair: TypeAlias = tuple[float, float]
+Pending: TypeAlias = Pair | Tensor
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A dense, real tensor outside autograd with the same values."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def mean_and_std(tensor: Tensor) -> Pending:
+    flat = _flat(tensor)
+    if flat.is_cuda:
+        return in_float64(flat)
+    total = squares = 0.0
+    for chunk in _float32_chunks(flat):
+        total += chunk.sum().item()
+        squares += chunk.dot(chunk).item()
+    return from_sums(total, squares, flat.numel()) or careful(flat)
+
+
+def norm(tensor: Tensor) -> Pending:
+    """The L2 norm, as the first of a pair so that `fetch` serves both."""
+    flat = _flat(tensor)
+    count = flat.numel()
+    if flat.is_cuda:
+        parts = [torch.linalg.vector_norm(c, dtype=torch.float64) for c in flat.split(_DEVICE_CHUNK)]
+        return torch.linalg.vector_norm(torch.stack(parts)).expand(2)
+    squares = 0.0
+    for chunk in _float32_chunks(flat):
+        squares += chunk.dot(chunk).item()
+    if count == 0 or _in_range(squares, count):
+        return math.sqrt(squares), 0.0
+    mean, std = careful(flat)
+    return math.hypot(mean * math.sqrt(count), std * math.sqrt(count - 1)), 0.0
+
+
+def from_sums(total: float, squares: float, count: int) -> Pair | None:
+    """Mean and std from float32 sums, or None where those cannot be trusted."""
+    deviations = squares - total * total / count
+    if count > 1 and _in_range(squares, count) and deviations > 0.02 * squares:
+        return total / count, math.sqrt(deviations / (count - 1))
+    return None
+
+
+def careful(tensor: Tensor) -> Pair:
+    flat = _flat(tensor)
+    low, high = (bound.item() for bound in torch.aminmax(flat))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return low + high, math.nan
+    if low == high:
+        return low, 0.0
+    mean, std = in_float64(flat.cpu() if flat.is_mps else flat).tolist()
+    return mean, std
+
+
+def in_float64(flat: Tensor) -> Tensor:
+    """Mean and std, left on the device. Shifting by one of the values avoids cancellation."""
+    shift, count = flat[:1].double(), flat.numel()
+    sums = shift.new_zeros(2)
+    for chunk in flat.split(_DEVICE_CHUNK if flat.is_cuda else CHUNK):
+        shifted = chunk - shift
+        sums += torch.stack([shifted.sum(), shifted.dot(shifted)])
+    variance = (sums[1] - sums[0] ** 2 / count).clamp_min(0) / max(count - 1, 1)
+    return torch.stack([sums[0] / count + shift[0], variance.sqrt()])
+
+
+def fetch(pending: Sequence[Pending]) -> list[Pair]:
+    """Plain numbers, with one transfer for all that are still on a device."""
+    waiting = [item for item in pending if isinstance(item, Tensor)]
+    arrived = iter(torch.stack([t.to(waiting[0].device) for t in waiting]).tolist() if waiting else ())
+    return [tuple(next(arrived)) if isinstance(item, Tensor) else item for item in pending]
+
+
+def _in_range(squares: float, count: int) -> bool:
+    return 1e-30 * count < squares < 1e37
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """The values in memory order, which needs no copy for a transposed or channels-last tensor."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).contiguous()
+    return tensor.view(-1)
+
+
+def _float32_chunks(flat: Tensor) -> Sequence[Tensor] | map:
+    chunks = (flat,) if flat.numel() <= CHUNK else flat.split(CHUNK)
+    return chunks if flat.dtype == torch.float32 else map(Tensor.float, chunks)

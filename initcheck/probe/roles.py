@@ -1,0 +1,236 @@
+"""Deciding whether a function call is a layer, which kind, and how it uses its parameters."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from initcheck.probe import attention, ops, samples
+from initcheck.probe.graph import Graph, Mark, Tag
+from initcheck.record import Job, Role, Traits, Use
+from initcheck.schemes.fans import convolution_fans
+
+
+class Call(NamedTuple):
+    op: str
+    args: tuple
+    kwargs: dict
+    operands: list[tuple[Tensor, Tag]]
+    output: Tensor
+
+    def argument(self, position: int, name: str, default: object = None):  # type: ignore[no-untyped-def]
+        return ops.argument(self.args, self.kwargs, position, name, default)
+
+    @property
+    def flowing(self) -> list[tuple[Tensor, Tag]]:
+        return [operand for operand in self.operands if operand[1].parents or operand[1].from_input]
+
+    @property
+    def learned(self) -> list[tuple[Tensor, Tag]]:
+        return [operand for operand in self.operands if operand[1].parameters]
+
+
+@dataclass(slots=True)
+class Meaning:
+    role: Role | None = None  # None: not a layer
+    traits: Traits = Traits()  # noqa: RUF009 (immutable)
+    uses: list[tuple[Tag, Use]] = field(default_factory=list)
+    pending: dict[str, Tensor] = field(default_factory=dict)
+    mark: Mark | None = None
+    linear: bool = True
+
+
+def meaning(call: Call, graph: Graph) -> Meaning:
+    if reader := _READERS.get(call.op):
+        return reader(call, graph)
+    if "pool" in call.op:
+        return Meaning("pool", linear="max" not in call.op)
+    return Meaning(linear=call.op in ops.LINEAR, uses=_all_as("other", call))
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1
+
+
+def _all_as(job: Job, call: Call) -> list[tuple[Tag, Use]]:
+    return [(tag, Use(job)) for _, tag in call.learned]
+
+
+def _weighted(call: Call, weight: Tensor, use: Use) -> Meaning:
+    return Meaning("weight", uses=[(tag, use if t is weight else Use("bias")) for t, tag in call.learned])
+
+
+def _linear(call: Call, graph: Graph) -> Meaning:
+    weight = call.argument(1, "weight")
+    transposed = weight.ndim == 2 and not weight.is_contiguous()
+    return _weighted(call, weight, Use("matrix", None, weight.shape[-1], len(weight), int(transposed)))
+
+
+def _convolution(call: Call, graph: Graph) -> Meaning:
+    weight, transposed = call.argument(1, "weight"), "transpose" in call.op
+    fans = convolution_fans(weight.shape, call.argument(6, "groups", 1), call.argument(3, "stride", 1), transposed)
+    return _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
+
+
+def _matmul(call: Call, graph: Graph) -> Meaning:
+    if call.learned:
+        weight = max((tensor for tensor, _ in call.learned), key=Tensor.numel)
+        if weight.ndim < 2 or call.op in ("einsum", "tensordot"):
+            return _weighted(call, weight, Use("other"))
+        on_right = weight is not call.operands[0][0]
+        fan_in, fan_out = weight.shape[-2:] if on_right else weight.mT.shape[-2:]
+        return _weighted(call, weight, Use("matrix", None, fan_in, fan_out, int(on_right == weight.is_contiguous())))
+    if len(call.flowing) < 2:
+        return Meaning()
+    for _, tag in call.operands:
+        if tag.mark == "probabilities" and graph.focus:
+            return _attending(graph.focus)
+    return Meaning(mark="scores", linear=False)
+
+
+def _attending(measured: tuple[Tensor, int]) -> Meaning:
+    return Meaning("attention", Traits(steps=measured[1]), pending={"focus": measured[0]})
+
+
+def _multi_head(call: Call, graph: Graph) -> Meaning:
+    found = _attending(attention.of_multi_head(call.args, call.kwargs))
+    width = call.args[3]
+    found.uses = [
+        (tag, Use("matrix", None, tensor.shape[1], width) if tensor.ndim == 2 else Use("bias"))
+        for tensor, tag in call.learned
+    ]
+    return found
+
+
+def _softmax(call: Call, graph: Graph) -> Meaning:
+    last = call.argument(1, "dim") in (-1, call.output.ndim - 1)
+    if call.operands[0][1].mark == "scores" and call.op == "softmax" and call.output.ndim > 2 and last:
+        graph.focus = attention.of_probabilities(call.output)
+        return Meaning(mark="probabilities", linear=False)
+    return Meaning("activation", Traits(call.op))
+
+
+def _lookup(call: Call, graph: Graph) -> Meaning:
+    return Meaning("embedding", uses=_all_as("embedding", call))
+
+
+def _recurrent(call: Call, graph: Graph) -> Meaning:
+    cell = call.op.removesuffix("_cell")
+    gates = {"lstm": 4, "gru": 3}.get(cell, 1)
+    found = Meaning("recurrent")
+    for tensor, tag in call.learned:
+        if tensor.ndim == 1:
+            found.uses.append((tag, Use("bias")))
+        else:
+            job: Job = "recurrent" if "weight_hh" in tag.parameters[0] else "matrix"
+            found.uses.append((tag, Use(job, None, tensor.shape[1], len(tensor) / gates)))
+    steps = 1 if cell != call.op else _sequence_length(call)
+    found.traits = Traits({"rnn_tanh": "tanh", "rnn_relu": "relu"}.get(cell, cell), steps=steps)
+    if cell == "lstm" and (biases := [tensor.detach() for tensor, _ in call.learned if tensor.ndim == 1]):
+        # PyTorch adds two bias vectors per layer; the forget gate is the second quarter of each.
+        found.pending["forget_bias"] = torch.stack(biases).view(-1, 2, 4, len(biases[0]) // 4)[:, :, 1].sum(1).mean(1).min()
+    return found
+
+
+def _sequence_length(call: Call) -> int:
+    packed = isinstance(call.args[1], Tensor) and not call.args[1].is_floating_point()
+    return len(call.args[1]) if packed else call.args[0].shape[int(call.args[-1])]
+
+
+def _norm(call: Call, graph: Graph) -> Meaning:
+    uses = [(tag, Use(job)) for (_, tag), job in zip(call.learned, ("gain", "shift"), strict=False)]  # type: ignore[arg-type]
+    if call.op == "batch_norm" and not call.argument(5, "training"):
+        return Meaning("gain", uses=uses)  # running statistics rescale by a constant
+    epsilon = call.kwargs.get("eps") or torch.finfo(torch.float32).eps
+    epsilon = epsilon**2 if call.op == "normalize" else epsilon
+    return Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
+
+
+def _activation(call: Call, graph: Graph) -> Meaning:
+    name, slope = call.op, 0.0
+    if name == "hardtanh":
+        limits = (call.argument(1, "min_val", -1.0), call.argument(2, "max_val", 1.0))
+        name = {(0, 6): "relu6", (-1, 1): "hardtanh"}.get(limits, "clamp")
+    elif name in ("leaky_relu", "prelu", "rrelu"):
+        slope = call.argument(1, "negative_slope", 0.01) if name == "leaky_relu" else 0.25
+    return Meaning("activation", Traits(name, slope), _all_as("other", call))
+
+
+def _dropout(call: Call, graph: Graph) -> Meaning:
+    rate = call.argument(1, "p", 0.5) if call.argument(2, "training", call.kwargs.get("train", True)) else 0
+    return Meaning("dropout" if rate else None, Traits(rate=rate))
+
+
+def _reduction(call: Call, graph: Graph) -> Meaning:
+    source, output = call.operands[0][0], call.output
+    pools = output.ndim > 1 and output.numel() < source.numel() and is_matrix(output)
+    per_token = output.shape in (source.shape[:-1], (*source.shape[:-1], 1)) and source.ndim == 3
+    return Meaning("pool" if pools and not per_token else None, linear=call.op in ops.LINEAR)
+
+
+def _root(call: Call, graph: Graph) -> Meaning:
+    """The root of a statistic: whatever is divided by it is normalized."""
+    parents = call.operands[0][1].parents
+    is_root = call.op != "pow" or call.args[1:] in ((0.5,), (-0.5,))
+    reduced = bool(parents) and call.output.numel() < math.prod(graph.nodes[parents[-1]].shape)
+    return Meaning(mark="root" if is_root and reduced else None, linear=False, uses=_all_as("other", call))
+
+
+def _follows_weight(call: Call, graph: Graph) -> bool:
+    tag = call.flowing[0][1]
+    return tag.exact and graph.nodes[tag.parents[0]].role in ("weight", "embedding", "adjust")
+
+
+def _sum(call: Call, graph: Graph) -> Meaning:
+    flowing = call.flowing
+    if len(flowing) == 2:
+        first, second = flowing[0][1].parents, flowing[1][1].parents
+        return Meaning("sum" if first and second and first != second else None)
+    if call.learned:
+        if is_matrix(call.learned[0][0]):
+            return Meaning("sum", uses=_all_as("other", call))
+        after_weight = _follows_weight(call, graph)
+        return Meaning("adjust" if after_weight else None, uses=_all_as("bias" if after_weight else "shift", call))
+    fixed = [tensor for tensor, tag in call.operands if not (tag.parents or tag.from_input)]
+    if fixed and is_matrix(fixed[0]) and flowing[0][1].exact and fixed[0] is not call.output:
+        term = samples.scatter(fixed[0].detach()).float()
+        return Meaning("sum", pending={"fixed_term": term.square().mean().sqrt()})
+    return Meaning()
+
+
+def _product(call: Call, graph: Graph) -> Meaning:
+    flowing = call.flowing
+    if len(flowing) == 2:
+        first, second = flowing[0][1], flowing[1][1]
+        if (first.mark == "root") != (second.mark == "root"):
+            return Meaning("norm", linear=False)
+        apart = first.parents and second.parents and first.parents != second.parents
+        return Meaning("product" if apart else None, linear=not (first.parents and second.parents))
+    if call.learned:
+        return Meaning("gain", uses=_all_as("gain", call))
+    by_number = all(tensor.numel() == 1 for tensor, _ in call.operands if tensor is not flowing[0][0])
+    return Meaning("adjust" if by_number and _follows_weight(call, graph) else None)
+
+
+_Reader = Callable[[Call, Graph], Meaning]
+_GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
+    ({"linear"}, _linear),
+    (ops.CONVOLUTIONS, _convolution),
+    (ops.MATMULS, _matmul),
+    ({"scaled_dot_product_attention"}, lambda call, _: _attending(attention.of_fused(call.args, call.kwargs))),
+    ({"multi_head_attention_forward"}, _multi_head),
+    (ops.SOFTMAXES, _softmax),
+    (ops.LOOKUPS, _lookup),
+    (ops.RECURRENT, _recurrent),
+    (ops.NORMS, _norm),
+    (ops.ACTIVATIONS, _activation),
+    (ops.DROPOUTS, _dropout),
+    (ops.REDUCTIONS, _reduction),
+    (ops.ROOTS | {"pow"}, _root),
+    (ops.SUMS, _sum),
+    (ops.PRODUCTS, _product),
+]
+_READERS = {name: reader for names, reader in _GROUPS for name in names}

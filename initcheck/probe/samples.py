@@ -1,0 +1,143 @@
+"""Small samples of tensors, and the figures that may come from a sample."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from initcheck.record import Profile
+
+SIZE = 4096
+KEPT = 512  # values kept for a histogram
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
+    """Values laid out as (samples, positions, units), from the same places in every sample."""
+    return tensor.take(_grid_places(tensor.shape, batch, unit_axis, tensor.device))
+
+
+def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
+    return tensor.take(_scattered_places(tensor.numel(), size, tensor.device))
+
+
+def by_shape(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Tensors of one shape stacked into one array, so that each figure takes one call per shape."""
+    groups = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        groups[tensor.shape, tensor.dtype, tensor.device].append(position)
+    for (_, dtype, _), positions in groups.items():
+        stacked = torch.stack([tensors[position] for position in positions]).cpu()
+        yield positions, (stacked if dtype == torch.float64 else stacked.float()).numpy()
+
+
+def arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    found = {p: row for positions, rows in by_shape(tensors) for p, row in zip(positions, rows, strict=True)}
+    return [found[position] for position in range(len(tensors))]
+
+
+def profiles(grids: Sequence[Tensor], bounds: Sequence[tuple[float, float]]) -> list[Profile]:
+    """`bounds` are the values at and beyond which each output counts as saturated."""
+    found = {}
+    for positions, values in by_shape(grids):
+        with np.errstate(all="ignore"):
+            columns = _figures(values, [bounds[position] for position in positions])
+        flat = values.reshape(len(values), -1)
+        kept = flat[:, _places(flat.shape[1], KEPT)]
+        for position, figures, sample in zip(positions, np.stack(columns, 1).tolist(), kept, strict=True):
+            found[position] = Profile._make([*figures, sample])
+    return [found[position] for position in range(len(grids))]
+
+
+def unit_scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row divided by a power of two near its peak, which is exact and keeps its powers in range."""
+    peak = np.maximum(rows.max(1), -rows.min(1))
+    scale = np.ldexp(np.ones_like(peak), np.frexp(peak)[1] - 1)
+    return rows / scale[:, None], scale.astype(np.float64)
+
+
+def skew_and_kurtosis(scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count = scaled.shape[1]
+    centred = scaled - scaled.mean(1, keepdims=True)
+    squares = centred * centred
+    variance = squares.mean(1).astype(np.float64)
+    varies = variance != 0
+    skew = np.where(varies, _dots(squares, centred) / count / variance**1.5, 0)
+    return skew, np.where(varies, _dots(squares, squares) / count / variance**2 - 3, 0)
+
+
+def _figures(values: np.ndarray, bounds: list[tuple[float, float]]) -> list[np.ndarray]:
+    count, *_, units = values.shape
+    flat = values.reshape(count, -1)
+    scaled, scale = unit_scaled(flat)
+    zero = flat == 0
+    saturated = [
+        0.0 if (low, high) == UNBOUNDED else np.mean((row <= low) | (row >= high))
+        for row, (low, high) in zip(flat, bounds, strict=True)
+    ]
+    laid_out = scaled.reshape(values.shape)
+    return [
+        *skew_and_kurtosis(scaled),
+        np.array([np.count_nonzero(row) for row in zero]) / flat.shape[1],
+        np.array(saturated),
+        zero.reshape(count, -1, units).all(1).mean(1),
+        _spread(laid_out, 1) * scale,
+        _spread(laid_out, 2) * scale,
+    ]
+
+
+def _spread(values: np.ndarray, axis: int) -> np.ndarray:
+    """From differences between neighbours, which are exactly zero where values are equal."""
+    if values.shape[axis] < 2:
+        return np.full(len(values), np.nan)
+    differences = np.diff(values, axis=axis).reshape(len(values), -1)
+    return np.sqrt(_dots(differences, differences) / (2 * differences.shape[1]))
+
+
+def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", left, right)
+
+
+@lru_cache(maxsize=256)
+def _places(count: int, size: int) -> np.ndarray:
+    if count <= size:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, size, replace=False))
+
+
+@lru_cache(maxsize=256)
+def _scattered_places(count: int, size: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(_places(count, size)).to(device, non_blocking=True)
+
+
+@lru_cache(maxsize=256)
+def _grid_places(shape: tuple[int, ...], batch: int, unit_axis: int, device: torch.device) -> Tensor:
+    if len(shape) < 2:
+        shape, unit_axis = (math.prod(shape), 1), 1
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    others = [(shape[axis], strides[axis]) for axis in range(len(shape)) if axis != unit_axis]
+    holder = next((i for i, (size, _) in enumerate(others) if size == batch), 0)
+    rows, row_stride = others.pop(holder)
+    if rows > batch > 1 and rows % batch == 0:  # samples and positions share the axis
+        others.append((rows // batch, row_stride))
+        rows, row_stride = batch, row_stride * (rows // batch)
+    sizes, steps = zip(*others, (1, 0), strict=True)
+    positions, units = math.prod(sizes), shape[unit_axis]
+
+    row_count = min(rows, 32 if positions == 1 else 8)
+    position_count = min(positions, max(4, SIZE // (row_count * min(units, 64))))
+    unit_count = min(units, SIZE // (row_count * position_count))
+    row_count = min(rows, SIZE // (unit_count * position_count))
+
+    coordinates = np.unravel_index(_places(positions, position_count), sizes)
+    offsets = np.array(steps) @ np.stack(coordinates)
+    places = (
+        _places(rows, row_count)[:, None, None] * row_stride
+        + offsets[None, :, None]
+        + _places(units, unit_count)[None, None, :] * strides[unit_axis]
+    )
+    return torch.from_numpy(places).to(device, non_blocking=True)

@@ -1,0 +1,99 @@
+"""Global figures for a model that is sharded with FSDP2 or replicated with DDP."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from initcheck.probe.anatomy import Anatomy
+from initcheck.record import Layer, Loss, Parameter, Pass, Ranks
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of one tensor, gathered if it is sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def whole_gradient(anatomy: Anatomy, gradient: Tensor) -> Tensor:
+    """Averaged over the ranks, as training would see it. FSDP has done that for its shards."""
+    if anatomy.distributed and not hasattr(gradient, "full_tensor"):
+        dist.all_reduce(gradient)
+        return gradient / dist.get_world_size()
+    return whole(gradient)
+
+
+def release(anatomy: Anatomy) -> None:
+    """FSDP keeps the root's weights gathered after a forward pass that has no backward."""
+    if anatomy.distributed and (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        for module in anatomy.modules.values():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+def from_all(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def pooled(anatomy: Anatomy, seen: Pass, loss: Loss) -> tuple[Pass, Loss]:
+    """The figures of all the ranks' batches taken as one, and the same on every rank."""
+    if not anatomy.distributed:
+        return seen, loss
+    passes, losses = zip(*from_all((seen, loss)), strict=True)
+    first = passes[0]
+    names = [[layer.name for layer in each.layers] for each in passes]
+    one_batch = len({repr([(layer.mean, layer.std) for layer in each.layers]) for each in passes}) == 1
+    if one_batch or names.count(names[0]) < len(names):
+        return first, losses[0]
+    layers = tuple(map(_pooled_layer, zip(*(each.layers for each in passes), strict=True)))
+    value = None if loss.value is None else sum(each.value for each in losses) / len(losses)
+    return first._replace(layers=layers), losses[0]._replace(value=value)
+
+
+def _pooled_layer(parts: tuple[Layer, ...]) -> Layer:
+    if not parts[0].from_input:
+        return parts[0]
+    counted = [(math.prod(part.shape), part) for part in parts]
+    count = sum(size for size, _ in counted)
+    mean = sum(size * part.mean for size, part in counted) / count
+    squares = sum((size - 1) * part.std**2 + size * (part.mean - mean) ** 2 for size, part in counted)
+    norms = [part.grad_norm for part in parts if part.grad_norm is not None]
+    grad_norm = math.hypot(*norms) / len(parts) if norms else None
+    return parts[0]._replace(mean=mean, std=math.sqrt(squares / (count - 1)), grad_norm=grad_norm)
+
+
+def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
+    """Shards should differ between ranks, and replicas should not."""
+    local = {
+        name: tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+        for name, tensor in anatomy.parameters.items()
+    }
+    prints = from_all({name: _fingerprint(tensor) for name, tensor in local.items()})
+    places = from_all({name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
+    twins, split = [], []
+    for name, parameter in parameters.items():
+        held = {(place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]}
+        shards = {index for index, _ in held}
+        if len(held) > len(shards):
+            split.append(name)
+        elif len({found for _, found in held}) < len(shards) and parameter.use.job in ("matrix", "recurrent", "embedding"):
+            twins += [] if parameter.constant else [name]
+    return Ranks(len(prints), tuple(twins), tuple(split))
+
+
+def _fingerprint(tensor: Tensor) -> str:
+    values = tensor.flatten()
+    if not len(values) or not values.isfinite().all():
+        return ""
+    return repr((values[:16].tolist(), values.sum(dtype=torch.float32).item()))
+
+
+def _shard_index(tensor: Any) -> tuple[int, ...]:
+    if not hasattr(tensor, "placements"):
+        return ()
+    coordinates = tensor.device_mesh.get_coordinate()
+    return tuple(at for at, how in zip(coordinates, tensor.placements, strict=True) if not how.is_replicate())

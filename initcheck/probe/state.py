@@ -1,0 +1,99 @@
+"""Leaving a model, and the random state, as they were found."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds Python, NumPy and torch on the CPU and this device, and puts their states back after."""
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_device = accelerator.get_rng_state(device) if accelerator else None
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if accelerator:  # torch.manual_seed would also reseed devices that are not ours
+            accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if accelerator:
+            accelerator.set_rng_state(on_device, device)
+
+
+class Undo:
+    """Tensors to put back at the end of a pass. Weights are copied only when about to be written."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._grads: dict[int, tuple[Tensor, Tensor | None, dict[int, Any]]] = {}
+
+    def keep_values(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._values:
+            self._values[id(tensor)] = (tensor, tensor.data, tensor.detach().clone())
+
+    def keep_grad(self, leaf: Tensor) -> None:
+        """Also lifts the owner's accumulation hooks, which may be optimizer steps."""
+        if id(leaf) not in self._grads:
+            hooks = leaf._post_accumulate_grad_hooks
+            self._grads[id(leaf)] = (leaf, leaf.grad, dict(hooks or {}))
+            leaf.grad = None
+            if hooks:
+                hooks.clear()
+
+    def restore(self) -> None:
+        for tensor, storage, values in self._values.values():
+            tensor.data = storage
+            if 0 not in storage.stride():  # an expanded tensor cannot be written, so it has not changed
+                storage.copy_(values)
+        for leaf, grad, hooks in self._grads.values():
+            leaf.grad = grad
+            if hooks:
+                leaf._post_accumulate_grad_hooks.update(hooks)
+
+
+@contextmanager
+def preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
+    """Restores attributes, modes, buffers and gradients. `modules` starts with the root."""
+    undo, root = Undo(), modules[0]
+    was_training = root.training
+    switch = train and not all(module.training for module in modules)
+    attributes = [(module, vars(module).copy(), dict(module._buffers.items())) for module in modules]
+    try:
+        for module, _, buffers in attributes:
+            for buffer in buffers.values():
+                if buffer is not None and buffer.layout == torch.strided:
+                    undo.keep_values(buffer)
+            for parameter in module._parameters.values():
+                if parameter is not None:
+                    undo.keep_grad(parameter)
+        if switch:
+            root.train()
+        with ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            yield undo
+    finally:
+        if switch:
+            root.train(was_training)  # an override may do more than set the flag
+        for module, before, buffers in attributes:
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            vars(module).clear()
+            vars(module).update(before)
+            module._buffers.clear()
+            module._buffers.update(buffers)
+        undo.restore()

@@ -1,0 +1,61 @@
+"""A few optimizer steps on the batch, after which the weights are put back."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from initcheck import progress
+from initcheck.errors import InitcheckError, describe, nearest
+from initcheck.probe import moments, sharded
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.state import preserved, seeded
+from initcheck.probe.task import Task
+from initcheck.record import Step
+
+
+def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, Any]) -> tuple[Step, ...]:
+    trainable = {name: p for name, p in anatomy.parameters.items() if p.requires_grad}
+    if not trainable:
+        raise InitcheckError("steps need a trainable parameter, and the model has none")
+    steps: list[Step] = []
+    device = anatomy.device
+    with preserved(list(anatomy.modules.values()), train=task.train) as undo, seeded(task.seed, device):
+        for parameter in anatomy.parameters.values():
+            undo.keep_values(parameter)
+        optimizer = _optimizer(list(trainable.values()), **settings)
+        for number in range(count):
+            progress.update("optimizer step", f"{number + 1} of {count}")
+            optimizer.zero_grad()
+            try:
+                batch = task.copied_to(device)
+                with task.precision(device):
+                    loss = batch.objective(batch.forward(anatomy.model))
+                if loss.requires_grad:
+                    loss.backward()
+                gradients = {n: sharded.whole_gradient(anatomy, p.grad) for n, p in trainable.items() if p.grad is not None}
+                grad_norms = _norms(gradients)
+                optimizer.step()
+            except Exception as error:
+                raise InitcheckError(f"optimizer step {number + 1} failed: {describe(error)}") from error
+            steps.append(Step(loss.item(), grad_norms, _norms(trainable)))
+            if not math.isfinite(steps[-1].loss + sum(grad_norms.values())):
+                break
+    return tuple(sharded.from_all(steps)[0] if anatomy.distributed else steps)
+
+
+def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    pending = [moments.norm(moments.real(sharded.whole(tensor.detach()))) for tensor in tensors.values()]
+    return {name: pair[0] for name, pair in zip(tensors, moments.fetch(pending), strict=True)}
+
+
+def _optimizer(parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any) -> torch.optim.Optimizer:
+    known = {n.lower(): kind for n, kind in vars(torch.optim).items() if isinstance(kind, type) and n != "Optimizer"}
+    if name.lower() not in known:
+        raise InitcheckError(f"unknown optimizer {name!r}.{nearest(name, known)}")
+    try:
+        return known[name.lower()](parameters, **{"lr": 1e-3, **options})
+    except (TypeError, ValueError) as error:
+        raise InitcheckError(f"optimizer {name}: {error}") from error

@@ -1,0 +1,63 @@
+"""Finding and replacing the tensors inside nested inputs and outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+_LEAVES = (int, float, bool, str, type(None))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    for part in _parts(value):
+        if isinstance(part, Tensor):
+            found.append(part)
+        elif not isinstance(part, _LEAVES):
+            found += tensors_in(part)
+    return found
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    return [t for t in tensors_in(value) if (t.is_floating_point() or t.is_complex()) and t.numel()]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value` with every tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple | list):
+        parts = [map_tensors(change, part) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        for key, part in value.items():
+            changed[key] = map_tensors(change, part)
+        return changed
+    if _is_dataclass(value):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(changed, field.name, map_tensors(change, getattr(value, field.name)))
+        return changed
+    return value
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, Distribution):
+        return vars(value).values()
+    if _is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")

@@ -1,0 +1,288 @@
+"""Following the data through a forward pass.
+
+A function mode sees every op and keeps a tag on each tensor that names the layers it came from, so
+edges exist through frozen and detached layers too. Module hooks supply the names.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from initcheck import progress
+from initcheck.probe import ops, roles
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.graph import UNKNOWN, Graph, Tag
+from initcheck.probe.leak import mixes_samples
+from initcheck.probe.roles import Call, Meaning
+from initcheck.probe.state import Undo
+from initcheck.probe.tensors import floats_in, tensors_in
+from initcheck.record import Role, Traits, Use
+
+_POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
+_JOB_RANK = {"unused": 0, "other": 1}
+
+
+@dataclass(slots=True)
+class Frame:
+    """One call of a module."""
+
+    name: str
+    module: nn.Module
+    inputs: list[tuple[torch.Size, Tag]]
+    first_node: int
+    # A formula, such as a hand-written GELU or RMSNorm, is one layer whatever ops spell it out.
+    formula: bool
+    inner: list[tuple[str, Meaning]] = field(default_factory=list)
+    random: bool = False
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, anatomy: Anatomy, graph: Graph, undo: Undo) -> None:
+        super().__init__()
+        self.anatomy, self.graph, self.undo = anatomy, graph, undo
+        self.stack: list[Frame] = []
+        self.uses: dict[str, Use] = {}
+        self.touches: Counter[str] = Counter()
+        self.touched_without_grad: set[str] = set()
+        self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
+        self.strangers: dict[int, tuple[Tensor, str]] = {}
+        self.losses: list[tuple[Call, int | None]] = []
+        self.suspects: list[tuple[str, str]] = []
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        handles = []
+        try:
+            for name, module in self.anatomy.modules.items():
+                if not isinstance(module, torch.jit.ScriptModule) and ".parametrizations" not in f".{name}":
+                    enter = partial(self._enter, name, bool(name) and _is_formula(module))
+                    handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    handles.append(module.register_forward_hook(self._exit))
+            with self:
+                yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def tag_of(self, tensor: Tensor) -> Tag:
+        tag = self.graph.tag_of(tensor)
+        if tag is None:
+            tag = self._first_sight(tensor)
+            if tag is not UNKNOWN:
+                self.graph.tag(tensor, tag)
+        return tag
+
+    def settle(self, tensor: Tensor, name: str) -> int | None:
+        """The layer that holds this tensor's values, made now if there is none."""
+        tag = self.tag_of(tensor)
+        if not tag.exact and (tag.parents or tag.from_input):
+            self.graph.add(tensor, tag, module=self._here, op=name, role="other")
+            tag = self.tag_of(tensor)
+        return tag.parents[0] if tag.exact else None
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        op, writes = ops.identify(func)
+        if op in ops.QUERIES or op in ops.SHAPE_ONLY:
+            return func(*args, **kwargs)
+        found = args[:1] if op in ops.FIRST_ONLY else tensors_in((*args, *kwargs.values()))
+        operands = [(tensor, self.tag_of(tensor)) for tensor in found]
+        if operands and (writes or kwargs.get("max_norm") is not None):
+            for name in operands[0 if writes else 1][1].parameters:
+                self.undo.keep_values(self.anatomy.parameters[name])
+        result = func(*args, **kwargs)
+        outputs = [args[0]] if op == "setitem" else tensors_in(result)
+        if outputs and operands:
+            self._follow(Call(op, args, kwargs, operands, outputs[0]), outputs, writes)
+        if op in ops.RANDOM and self.stack:
+            self.stack[-1].random = True
+        return result
+
+    @property
+    def _here(self) -> str:
+        return self.stack[-1].name if self.stack else ""
+
+    def _first_sight(self, tensor: Tensor) -> Tag:
+        name = self.anatomy.first_name.get(id(tensor))
+        if name is None and isinstance(tensor, nn.Parameter):
+            name = self.anatomy.locate(tensor, self._here)
+        if name in self.anatomy.parameters:
+            return Tag(parameters=(name,))
+        if name is not None:
+            self.buffers_read.setdefault(name, len(self.graph.nodes))
+        elif tensor.requires_grad and tensor.is_leaf:
+            self.undo.keep_grad(tensor)
+            if self.stack:
+                self.strangers[id(tensor)] = (tensor, self._here)
+            return Tag(parameters=())
+        elif tensor.requires_grad and self.graph.nodes:  # from code that a function mode cannot see
+            base = None if tensor._base is None else self.graph.tag_of(tensor._base)
+            return base or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
+        return UNKNOWN
+
+    def _follow(self, call: Call, outputs: list[Tensor], writes: bool) -> None:
+        graph, op, output = self.graph, call.op, call.output
+        source = _merged([tag for _, tag in call.operands])
+        if source.parameters:
+            self._count(call)
+        if not (source.parents or source.from_input or op in ops.LOOKUPS):
+            if source.parameters:
+                reworked = source.bent or not (op in ops.SAME_VALUES or op in ops.SELECTIONS)
+                for tensor in outputs:
+                    if tensor is not call.operands[0][0]:
+                        graph.tag(tensor, Tag(parameters=source.parameters, bent=reworked))
+            return
+        if op in ops.SAME_VALUES or op in ops.SELECTIONS:
+            tag = call.operands[0][1] if op in ops.SAME_VALUES else source._replace(parameters=())
+            for tensor in outputs:
+                graph.tag(tensor, tag)
+            if op not in ops.RESHAPES and not source.parameters:
+                return
+        elif op in ops.LOSSES:
+            self.losses.append((call, self.settle(call.operands[0][0], "output")))
+            graph.tag(output, _merged([self.tag_of(tensor) for tensor, _ in call.operands]))
+            return
+        if self.stack and (how := mixes_samples(call, graph.batch)):
+            self.suspects.append((self._here, how))
+        if op not in ops.SAME_VALUES:
+            self._interpret(call, outputs, source)
+        if writes and output._base is not None:
+            base = graph.tag_of(output._base) or UNKNOWN
+            graph.tag(output._base, _merged([base, self.tag_of(output)])._replace(parameters=base.parameters))
+
+    def _interpret(self, call: Call, outputs: list[Tensor], source: Tag) -> None:
+        graph, output = self.graph, call.output
+        meaning = roles.meaning(call, graph) if output.numel() else Meaning()
+        frame = self.stack[-1] if self.stack else None
+        role = meaning.role
+        within_attention = source.mark in ("scores", "probabilities")
+        if frame and frame.formula and role in (*_POINTWISE, None) and call.op not in ops.NORMS:
+            frame.inner.append((call.op, meaning))
+            role = None
+        elif frame is None or (within_attention and role in ("sum", "product", "gain", "dropout", "pool")):
+            role = None
+        if role and floats_in(output):
+            node = graph.add(
+                output, source, module=self._here, op=call.op, role=role, parameters=source.parameters,
+                traits=meaning.traits,
+            )  # fmt: skip
+            node.pending.update(meaning.pending)
+            tag = Tag((len(graph.nodes) - 1,), source.from_input)
+            outputs = outputs[1:]
+        elif output is call.operands[0][0] and call.op in ops.DROPOUTS:
+            return
+        else:
+            bent = source.bent or not meaning.linear or meaning.role == "activation"
+            tag = Tag(source.parents, source.from_input, False, (), bent, meaning.mark or source.mark)
+        for tensor in outputs:
+            graph.tag(tensor, tag)
+        self._note_uses(meaning, tag.parents[-1] if tag.parents else None)
+
+    def _note_uses(self, meaning: Meaning, layer: int | None) -> None:
+        for tag, use in meaning.uses:
+            for name in tag.parameters:
+                if _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses.get(name, Use()).job, 2):
+                    # In weight norm, the vector of lengths is no matrix.
+                    reworked_vector = tag.bent and use.job == "matrix" and not roles.is_matrix(self.anatomy.parameters[name])
+                    self.uses[name] = Use("other", layer) if reworked_vector else Use(use.job, layer, *use[2:5], not tag.bent)
+
+    def _count(self, call: Call) -> None:
+        for tensor, tag in call.operands:
+            if isinstance(tensor, nn.Parameter):
+                self.touches.update(tag.parameters)
+                if not torch.is_grad_enabled():
+                    self.touched_without_grad.update(tag.parameters)
+
+    def _enter(self, name: str, formula: bool, module: nn.Module, args: tuple, kwargs: dict) -> None:
+        progress.update("forward pass, at", name)
+        with torch._C.DisableTorchFunction():
+            inputs = [(t.shape, self.tag_of(t)) for t in tensors_in((*args, *kwargs.values()))]
+        self.stack.append(Frame(name, module, inputs, len(self.graph.nodes), formula))
+
+    def _exit(self, module: nn.Module, args: tuple, result: Any) -> None:
+        while self.stack[-1].module is not module:  # the model caught an exception from a child
+            self.stack.pop()
+        with torch._C.DisableTorchFunction():
+            frame = self.stack[-1]
+            if outputs := floats_in(result):
+                self._name_output(frame, outputs[0])
+        self.stack.pop()
+
+    def _name_output(self, frame: Frame, output: Tensor) -> None:
+        graph, module = self.graph, frame.module
+        tag = graph.tag_of(output)
+        leaf = not module._modules or set(module._modules) == {"parametrizations"}
+        if tag is None and leaf:
+            tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
+        if tag is None or not (frame.name or leaf):
+            return
+        if tag.exact and tag.parents[0] >= frame.first_node:
+            node = graph.nodes[tag.parents[0]]
+            only = len(graph.nodes) == frame.first_node + 1
+            if node.module != frame.name or (node.role == "activation" and not only):
+                return
+        elif leaf and (tag.parents or tag.from_input):
+            aside = tag.exact or tag.mark in ("scores", "probabilities")
+            role, traits = ("aside", Traits()) if aside else _formula_role(frame, output)
+            uses = [pair for _, meaning in frame.inner for pair in meaning.uses]
+            names = tuple(dict.fromkeys(name for used, _ in uses for name in used.parameters))
+            node = graph.add(output, tag, module=frame.name, op="output", role=role, parameters=names, traits=traits)
+            for name in names:
+                self.uses[name] = self.uses[name]._replace(layer=len(graph.nodes) - 1)
+        else:
+            return
+        node.kind = type(module).__name__
+        node.name = node.reading.name = frame.name or node.kind
+
+
+def _merged(tags: list[Tag]) -> Tag:
+    parents: tuple[int, ...] = ()
+    parameters: tuple[str, ...] = ()
+    from_input = bent = False
+    mark = None
+    for tag in tags:
+        if tag.parameters:
+            parameters += tag.parameters
+        if tag.parents and tag.parents != parents:
+            parents = tuple(sorted({*parents, *tag.parents})) if parents else tag.parents
+        from_input |= tag.from_input
+        mark = mark or tag.mark
+    bent = any(tag.bent for tag in tags if tag.parents or not parents)
+    return Tag(parents, from_input, False, tuple(dict.fromkeys(parameters)), bent, mark)
+
+
+def _is_formula(module: nn.Module) -> bool:
+    if module._modules or type(module).__module__.startswith("torch.nn."):
+        return False
+    return not any(p is not None and roles.is_matrix(p) for p in module._parameters.values())
+
+
+def _formula_role(frame: Frame, output: Tensor) -> tuple[Role, Traits]:
+    """What a module is, from the ops that it ran."""
+    module, meanings = frame.module, [meaning for _, meaning in frame.inner]
+    found = {meaning.role for meaning in meanings}
+    if "norm" in found:
+        epsilon = getattr(module, "eps", getattr(module, "variance_epsilon", 0.0))
+        return "norm", Traits(epsilon=epsilon if isinstance(epsilon, float) else 0.0)
+    if frame.random:
+        return "dropout", Traits()
+    if "pool" in found and output.numel() < frame.inputs[0][0].numel():
+        return "pool", Traits()
+    if "sum" in found:
+        fixed = [meaning.pending["fixed_term"].item() for meaning in meanings if meaning.pending]
+        return "sum", Traits(fixed_term=fixed[0] if fixed else None)
+    if "activation" in found:
+        traits = next(meaning.traits for meaning in meanings if meaning.role == "activation")
+        self_gated = any(op in ops.PRODUCTS and not meaning.linear for op, meaning in frame.inner)
+        gated_names = {"tanh": "gelu", "sigmoid": "silu", "softplus": "mish", "relu6": "hardswish"}
+        if self_gated:
+            traits = Traits(gated_names.get(traits.activation or "", "gelu"))
+        return "activation", traits
+    return ("gain" if "gain" in found else "other"), Traits()

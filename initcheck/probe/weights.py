@@ -1,0 +1,155 @@
+"""Statistics of the parameters themselves, from two reductions over each and a small sample."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from initcheck import progress
+from initcheck.probe import moments, samples
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.sharded import whole
+from initcheck.record import Parameter, Use
+
+_SAMPLE = 1024
+_MIXERS = ("matrix", "recurrent")
+_NORMAL_MEDIAN = 0.6745  # of |x|, in stds
+
+
+class _Figures(NamedTuple):
+    kurtosis: float
+    zeros: float
+    robust_std: float
+    peak: float
+
+
+class _Rows(NamedTuple):
+    total: float
+    squares: float
+    repeats: float  # share of rows whose sum another row has too
+    unevenness: float  # robust spread of the rows' lengths, relative to their median
+    longest: int
+    stands_out: bool
+
+
+def describe_parameters(
+    anatomy: Anatomy, uses: Mapping[str, Use], grad_norms: Mapping[str, float], loaded: frozenset[str]
+) -> dict[str, Parameter]:
+    names = [name for name, tensor in anatomy.parameters.items() if tensor.numel()]
+    drawn, reduced, across = [], {}, {}
+    for name in names:
+        progress.update("reading weights, at", name)
+        values = _values(anatomy, name)
+        drawn.append(samples.scatter(values, _SAMPLE))
+        if values.numel() > _SAMPLE:
+            reduced[name] = _reduce_rows(values)
+        if uses.get(name, Use()).unit_axis == 1 and values.ndim > 1:
+            across[name] = values[:4].transpose(0, 1).flatten(1).sum(1, dtype=torch.float32)
+    with np.errstate(all="ignore"):
+        figures, exact = _sample_figures(drawn)
+        rows = dict(zip(reduced, _row_figures(list(reduced.values())), strict=True))
+        column_repeats = dict(zip(across, map(_repeats, samples.arrays(list(across.values()))), strict=True))
+
+    found, evidence = {}, {}
+    for name, sampled, (mean, std) in zip(names, figures, exact, strict=True):
+        tensor, use, row = anatomy.parameters[name], uses.get(name, Use()), rows.get(name)
+        peak, clones = sampled.peak, 0.0
+        if row:
+            count = tensor.numel() * (1 + tensor.is_complex())
+            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(_values(anatomy, name))
+            if row.stands_out:
+                peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
+            if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and len(tensor) >= 16:
+                evidence[name] = _trained_evidence(row, sampled, count // len(tensor))
+        if use.job in _MIXERS and tensor.ndim > 1 and math.isfinite(mean):
+            repeats = column_repeats.get(name, row.repeats if row else 1.0)
+            if repeats > 0.1:
+                clones = _clones(_values(anatomy, name), use.unit_axis, constant=std == 0)
+        outlier = peak / sampled.robust_std if sampled.robust_std > 0 else 0.0
+        found[name] = Parameter(
+            name, tuple(anatomy.aliases.get(name, ())), tuple(tensor.shape), tensor.requires_grad, False, use,
+            mean, std, sampled.kurtosis, sampled.zeros, outlier, clones, grad_norms.get(name),
+        )  # fmt: skip
+    for name in _pretrained(anatomy, found, evidence, loaded):
+        found[name] = found[name]._replace(pretrained=True)
+    return found
+
+
+def _values(anatomy: Anatomy, name: str) -> Tensor:
+    values = moments.real(whole(anatomy.parameters[name].detach()))
+    return values if values.is_floating_point() else values.float()
+
+
+def _reduce_rows(values: Tensor) -> Tensor:
+    """Each row's sum and length. They give the mean and std, and show cloned or outlying rows."""
+    rows = values.reshape(len(values), -1)
+    step = max(1, moments.CHUNK * (32 if rows.is_cuda else 1) // rows.shape[1])
+    parts = []
+    for chunk in (rows,) if len(rows) <= step else rows.split(step):
+        chunk = chunk.float()
+        parts.append(torch.stack([chunk.sum(1), torch.linalg.vector_norm(chunk, dim=1)]))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.Pair]]:
+    """Also the mean and std, which are exact for a tensor that fits in its sample."""
+    figures, exact = {}, {}
+    for positions, values in samples.by_shape(drawn):
+        count = values.shape[1]
+        sizes = np.sort(np.abs(values), axis=1)
+        zeros = (sizes == 0).sum(1)
+        # The median of what is not zero, so that a sparse matrix has no outliers.
+        median = sizes[np.arange(len(sizes)), np.minimum((zeros + count) // 2, count - 1)]
+        kurtosis = samples.skew_and_kurtosis(samples.unit_scaled(values)[0])[1]
+        shifted = values.astype(np.float64) - values[:, :1]
+        stds = shifted.std(1, ddof=1) if count > 1 else np.zeros(len(values))
+        table = np.stack([kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], shifted.mean(1) + values[:, 0], stds], 1)
+        for position, row in zip(positions, table.tolist(), strict=True):
+            figures[position], exact[position] = _Figures(*row[:4]), (row[4], row[5])
+    return [figures[i] for i in range(len(drawn))], [exact[i] for i in range(len(drawn))]
+
+
+def _row_figures(reduced: list[Tensor]) -> list[_Rows]:
+    found = {}
+    for positions, values in samples.by_shape(reduced):
+        sums, lengths = values[:, 0].astype(np.float64), values[:, 1].astype(np.float64)
+        ordered, count = np.sort(lengths, axis=1), lengths.shape[1]
+        low, median, high = ordered[:, count // 4], ordered[:, count // 2], ordered[:, 3 * count // 4]
+        columns = (
+            sums.sum(1), (lengths * lengths).sum(1), _repeats(sums), (high - low) / (2 * _NORMAL_MEDIAN * median),
+            lengths.argmax(1), ordered[:, -1] - median > 5 * (high - low),
+        )  # fmt: skip
+        for position, *row in zip(positions, *(column.tolist() for column in columns), strict=True):
+            found[position] = _Rows(*row)
+    return [found[position] for position in range(len(reduced))]
+
+
+def _repeats(sums: np.ndarray) -> np.ndarray:
+    return (np.diff(np.sort(sums, axis=-1)) == 0).sum(-1) / sums.shape[-1]
+
+
+def _clones(values: Tensor, unit_axis: int, *, constant: bool) -> float:
+    units = values.movedim(unit_axis, 0).flatten(1)
+    distinct = 1 if constant else len(torch.unique(units.float().cpu(), dim=0))
+    return (len(units) - distinct) / max(len(units) - 1, 1)
+
+
+def _trained_evidence(row: _Rows, sampled: _Figures, width: int) -> float:
+    """How much more the rows' lengths vary than those of independent draws: about 1 when fresh."""
+    return row.unevenness / math.sqrt(max(sampled.kurtosis + 2, 0.8) / (4 * width))
+
+
+def _pretrained(
+    anatomy: Anatomy, found: dict[str, Parameter], evidence: dict[str, float], loaded: frozenset[str]
+) -> set[str]:
+    """Parameters known to be loaded, or else those that look trained in a model where most do."""
+    marked = {name for name in found if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)}
+    judged = [value for name, value in evidence.items() if anatomy.parameters[name].numel() >= 4096]
+    if marked or sum(value > 1.7 for value in judged) <= len(judged) / 2:
+        return {name for name in marked if math.isfinite(found[name].mean)}
+    fresh = {found[name].module for name, value in evidence.items() if value < 1.25}
+    fresh |= {p.module for p in found.values() if p.constant and p.use.job in _MIXERS}
+    return {name for name, p in found.items() if p.module not in fresh and math.isfinite(p.mean)}

@@ -1,0 +1,211 @@
+"""What the probe saw, as frozen plain data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Role = Literal[
+    "input",
+    "weight",  # mixes features with a matrix or kernel
+    "embedding",
+    "recurrent",
+    "attention",
+    "norm",
+    "activation",
+    "dropout",
+    "pool",
+    "gain",  # multiplied by a learned vector or scalar
+    "adjust",  # a weight layer's output, rescaled or shifted right after
+    "sum",
+    "product",
+    "aside",  # listed, but no step on the data's way: Flatten, Identity, attention maps
+    "other",
+]
+Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "unused"]
+MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
+
+
+class Profile(NamedTuple):
+    """Figures from a sample of a layer's output."""
+
+    skew: float
+    kurtosis: float  # excess: 0 for a normal distribution
+    zeros: float
+    saturated: float
+    dead: float  # share of units that are zero for every sample
+    spread: float  # RMS of each value's std across samples
+    token_spread: float  # the same across the positions of one sample
+    values: np.ndarray
+
+
+class Traits(NamedTuple):
+    """What only some kinds of layer have."""
+
+    activation: str | None = None
+    slope: float = 0.0  # of a leaky activation
+    epsilon: float = 0.0  # of a norm
+    over_batch: bool = False  # a norm that takes its statistics from the batch
+    rate: float = 0.0  # of dropout
+    steps: int = 0  # of a recurrent layer; keys of an attention layer
+    focus: float | None = None  # attention's mean top probability
+    forget_bias: float | None = None
+    fixed_term: float | None = None  # RMS of a term of a sum that depends on no input or parameter
+    peak: float | None = None  # the largest magnitude, measured in float16 only
+
+
+class Layer(NamedTuple):
+    """One output, of a module or of a function such as `F.relu`."""
+
+    name: str
+    module: str
+    kind: str
+    role: Role
+    parents: tuple[int, ...]  # positions of the layers that feed it
+    parameters: tuple[str, ...]
+    shape: tuple[int, ...]
+    units: int
+    dtype: str
+    from_input: bool
+    bent: bool  # a nonlinear function that is no layer of its own lies between the parents and here
+    mean: float
+    std: float
+    signal: float  # `profile.spread` less dropout's noise
+    grad_norm: float | None  # None: unknown, which is not zero
+    grad_values: np.ndarray | None
+    profile: Profile
+    traits: Traits
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.mean)
+
+
+class Use(NamedTuple):
+    """How the forward pass used a parameter."""
+
+    job: Job = "unused"
+    layer: int | None = None
+    fan_in: float = 0
+    fan_out: float = 0
+    unit_axis: int = 0
+    direct: bool = True  # False when it is normalized or rescaled on the way, so its size says little
+
+
+class Parameter(NamedTuple):
+    name: str
+    aliases: tuple[str, ...]  # the other names of a tied weight
+    shape: tuple[int, ...]
+    trainable: bool
+    pretrained: bool
+    use: Use
+    mean: float
+    std: float
+    kurtosis: float
+    zeros: float
+    outlier: float  # the largest value found, in robust stds
+    clones: float  # share of units that repeat another unit
+    grad_norm: float | None  # None: no gradient arrived
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0] or self.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    @property
+    def constant(self) -> bool:
+        return self.std == 0
+
+    @property
+    def gain(self) -> float:
+        """The factor by which it scales independent inputs."""
+        return self.rms * math.sqrt(self.use.fan_in)
+
+
+class Loss(NamedTuple):
+    kind: str  # cross_entropy, bce_with_logits, mse, custom, or none
+    value: float | None = None
+    expected: float | None = None  # of the best guess that ignores the input
+    at_zero: float | None = None  # of an output of all zeros
+    drawn: bool = True  # the targets were drawn, not given
+    scores: int | None = None  # the layer that the loss reads
+    prior: tuple[float, ...] | None = None  # class frequencies, where known and uneven
+    prior_gap: float | None = None  # nats between that prior and the model's mean prediction
+
+
+class Pass(NamedTuple):
+    """One forward and backward pass."""
+
+    layers: tuple[Layer, ...]
+    sinks: tuple[int, ...]  # layers that the loss reads
+    outputs: tuple[int, ...]  # layers that the model returns
+    grad_norms: Mapping[str, float]
+    went_back: bool
+
+
+class Leak(NamedTuple):
+    module: str
+    how: str
+    change: float  # of one sample's output when the others change, relative to its size
+    certain: bool  # axis 0 is known to hold the samples
+
+
+class Step(NamedTuple):
+    loss: float
+    grad_norms: Mapping[str, float]
+    parameter_norms: Mapping[str, float]  # after the update
+
+
+@dataclass(frozen=True)
+class Build:
+    """What was seen while the model was built."""
+
+    watched: bool = False
+    unfilled: tuple[str, ...] = ()
+    broken_ties: tuple[tuple[str, ...], ...] = ()
+    loaded: frozenset[str] = frozenset()
+    origins: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # module: file and line
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What differs, or fails to, between the processes of a distributed run."""
+
+    size: int
+    twin_shards: tuple[str, ...]
+    split_replicas: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    start: Pass  # at the untouched start
+    opened: Pass  # with the gates nudged open; `start` itself when there are none
+    parameters: Mapping[str, Parameter]
+    loss: Loss
+    batch: int
+    real_batch: bool
+    seed: int
+    device: str
+    build: Build
+    gates: tuple[str, ...] = ()
+    unfilled: Mapping[str, bool] = field(default_factory=dict)  # name: whether the pass read it
+    unregistered: tuple[str, ...] = ()
+    repeated: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # module: its other names
+    bad_statistics: Mapping[str, str] = field(default_factory=dict)  # buffer: what is wrong
+    adapters: Mapping[str, float] = field(default_factory=dict)  # module: relative change it makes
+    leak: Leak | None = None
+    ranks: Ranks | None = None
+    steps: tuple[Step, ...] = ()

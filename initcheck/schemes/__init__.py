@@ -1,0 +1,1 @@
+"""Initialization schemes: their formulas, their advice, and applying them to a model."""

@@ -1,0 +1,246 @@
+"""From a spec to a model, in this order: build, shard, `to_empty`, `setup`, checkpoint, LoRA, `init`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from initcheck import memory, progress
+from initcheck.errors import InitcheckError, describe, nearest
+from initcheck.probe import materialized
+from initcheck.probe.anatomy import Anatomy, unwrapped
+from initcheck.probe.state import seeded
+from initcheck.probe.task import Task
+from initcheck.probe.tensors import tensors_in
+from initcheck.probe.watch import Watch
+from initcheck.record import Build
+from initcheck.schemes.apply import apply_rules
+from initcheck.spec import batch as batches
+from initcheck.spec import imports, layers, libraries, shard
+from initcheck.spec.checkpoint import load_checkpoint
+from initcheck.spec.load import Source
+
+_LARGE = memory.GIB
+
+
+class Built(NamedTuple):
+    model: nn.Module
+    task: Task
+    build: Build
+    source: Source  # with what the model's library told about inputs and loss
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InitcheckError(f"unknown device {name!r}. Use cpu, cuda, cuda:N or mps.") from error
+    if device.type not in ("cpu", "cuda", "mps"):
+        raise InitcheckError(f"unsupported device {name!r}. Use cpu, cuda, cuda:N or mps.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count = torch.get_device_module(device).device_count()
+    if (device.index or 0) >= count:
+        raise InitcheckError(f"device {name} is not available: PyTorch finds {count or 'no'} {device.type} GPU here")
+    return torch.device(device.type, device.index or 0)
+
+
+def build(source: Source, device: torch.device, *, sharded: bool = False, needs_inputs: bool = True) -> Built:
+    """Call it, and use the model, inside `imports.user_code`."""
+    spec, watch = source.spec, Watch()
+    progress.update("building the model")
+    with about_the_batch(source), seeded(spec.seed, device):
+        batch = batches.read_batch(source) if spec.data else None
+    with seeded(spec.seed, device), watch.watching():
+        with _stage("building the model"):
+            model = _construct(source, device, batch, watch, sharded)
+        with seeded(shard.rank_seed(spec.seed, device), device) if sharded else nullcontext():
+            _set_up(model, spec.model.setup)
+        loaded = []
+        if spec.model.checkpoint:
+            progress.update("loading the checkpoint")
+            loaded = load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh)
+        if spec.model.lora is not None:
+            with _stage("adding LoRA"):
+                model = libraries.with_lora(model, spec.model.lora)
+    _freeze(model, spec.model.freeze)
+    source = _completed(source, model, batch, needs_inputs)
+    with about_the_batch(source):
+        task = batches.make_task(source, model, batch)
+    anatomy = materialized(model, task)
+    filled = {id(tensor) for tensor in loaded}
+    watch.loaded = {
+        name for name, p in anatomy.parameters.items()
+        if id(p) in filled or (spec.model.timm and spec.model.pretrained and not _is_new_timm_head(name, model, spec.model.args))
+    }  # fmt: skip
+    marked = {name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)}
+    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded | marked)
+    return Built(model, task, watch.summary(anatomy), source)
+
+
+def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
+    """Builds a model from a function, so that memory which nothing wrote is found for certain."""
+    watch = Watch()
+    with seeded(seed, torch.device("cpu")), watch.watching(), _stage("building the model"):
+        model = _as_model(factory(), getattr(factory, "__name__", "the function"))
+    return model, watch.summary(Anatomy(model))
+
+
+def _is_new_timm_head(name: str, model: Any, args: dict[str, Any]) -> bool:
+    config = model.pretrained_cfg
+    heads = [config["classifier"]] if isinstance(config["classifier"], str) else config["classifier"]
+    redrawn = args.get("num_classes", config["num_classes"]) != config["num_classes"]
+    return "lora_" in name or (redrawn and name.rpartition(".")[0].endswith(tuple(heads)))
+
+
+def _construct(source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool) -> nn.Module:
+    spec = source.spec
+    dtype = getattr(torch, spec.dtype) if spec.dtype else None
+    if spec.model.layers:
+        return _from_layers(source, device, dtype, batch, watch, sharded)
+    host = torch.device("cpu") if sharded else device
+    with torch.device("meta") if spec.model.meta else _placed_as_built(host, dtype):
+        if spec.model.factory:
+            made = imports.call(spec.model.factory, spec.model.args, source)
+        else:
+            library = "timm" if spec.model.timm else "hydra" if spec.model.hydra else "transformers"
+            made = getattr(libraries, f"from_{library}")(source)
+    model = unwrapped(_as_model(made, spec.model.factory or "the config"))
+    if dtype and not spec.model.transformers:
+        model.to(dtype)
+    if sharded:
+        shard.shard_model(model, device)
+    if spec.model.meta:
+        if device.type == "cpu" and not sharded:
+            memory.require(sum(p.nbytes for p in model.parameters()), memory.available(), "the weights")
+        return model.to_empty(device=device)
+    return model if sharded or any(p.is_meta for p in model.parameters()) else model.to(device)
+
+
+def _from_layers(
+    source: Source, device: torch.device, dtype: torch.dtype | None, batch: Any, watch: Watch, sharded: bool
+) -> nn.Module:
+    spec = source.spec
+    if batch is not None:
+        with about_the_batch(source):
+            first = tensors_in(batches.split_batch(source, batch, nn.Identity())[:2])[0]
+        tokens = None if first.is_floating_point() else (spec.input and spec.input.tokens) or int(first.max()) + 1
+        shape = tuple(first.shape)
+    elif spec.input is None or spec.inputs or not spec.input.model_fields_set - {"value"}:
+        raise InitcheckError("a `layers` model takes one `input` with a shape, as in input: {shape: [784]}")
+    else:
+        shape, tokens = (batches.batch_size(spec), *spec.input.shape), spec.input.tokens
+    planner = layers.Planner(source)
+    flow = layers.Flow(shape, torch.int64 if tokens else torch.float32, tokens)
+    planned, _ = planner.plan(spec.model.layers, flow, ("model", "layers"))
+    if device.type == "cpu":
+        values = planner.parameters / (shard.world_size() if sharded else 1) + planner.activations
+        memory.require(values * (dtype or torch.float32).itemsize, memory.available(), "the layers")
+
+    def made(layer: nn.Module, line: int | None) -> None:
+        if line and source.file:
+            watch.origins[layer] = (str(source.file), line)
+        if device.type != "cpu" or dtype:
+            layer.to(device, dtype)
+        if sharded:
+            shard.shard_layer(layer, device)
+
+    watch.finds_origins = False
+    model = layers.assemble(planned, made)
+    if sharded:
+        shard.shard_layer(model, device)
+    return model
+
+
+@contextmanager
+def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Past 1 GiB each new weight goes to its device and dtype at once, so no second copy ever exists.
+
+    Smaller models are built in float32 on the CPU, and so have the same weights on every device.
+    """
+    total, free = 0, memory.available()
+    counted: dict[tuple[int, str], int] = {}
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            return
+        if total + parameter.nbytes > _LARGE and parameter.is_floating_point():
+            parameter.data = parameter.data.to(device, dtype)
+        total += parameter.nbytes - counted.get((id(module), name), 0)
+        counted[id(module), name] = parameter.nbytes
+        progress.update("building the model,", f"{total / memory.GIB:.1f} GiB so far")
+        if device.type == "cpu" and total > free / 2:  # some of the total may have been freed again
+            memory.require(_LARGE / 2, memory.available(), "the remaining weights")
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(place)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def _as_model(made: Any, maker: str) -> nn.Module:
+    if not isinstance(made, nn.Module):
+        raise InitcheckError(f"{maker} should return an nn.Module, but returned {type(made).__name__}")
+    return made
+
+
+def _set_up(model: nn.Module, methods: list[str]) -> None:
+    for name in methods:
+        if not callable(method := getattr(model, name, None)):
+            raise InitcheckError(f"setup: the model has no method {name!r}.{nearest(name, dir(model))}")
+        progress.update("calling", name)
+        with _stage(f"setup: {name}()"), torch.no_grad():
+            method()
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    for pattern in patterns:
+        chosen = [p for name, p in model.named_parameters(remove_duplicate=False) if fnmatchcase(name, pattern)]
+        if not chosen:
+            raise InitcheckError(f"model.freeze: {pattern!r} matches no parameter")
+        for parameter in chosen:
+            parameter.requires_grad_(False)
+
+
+def _completed(source: Source, model: nn.Module, batch: Any, needs_inputs: bool) -> Source:
+    """Adds what the model's library tells and the spec leaves out."""
+    spec, told = source.spec, libraries.told_by_library(model)
+    fed = bool(spec.input or spec.inputs or spec.data)
+    changes = {} if fed else {key: value for key, value in told.items() if key != "loss"}
+    if needs_inputs and not (fed or changes):
+        raise InitcheckError("nothing says what the model takes. Give `input` or `data`, or a flag such as --input 3x224x224.")
+    if "loss" not in spec.model_fields_set:
+        if "inputs" in told and isinstance(batch, dict) and "labels" in batch:
+            changes["loss"] = {"output": "loss"}
+        elif "loss" in told and not (fed and spec.model.factory and source.file):
+            changes["loss"] = told["loss"]
+        elif isinstance(batch, list | tuple | dict) and hasattr(model, "configure_optimizers"):
+            changes["loss"] = {"step": "training_step"}
+    return source.changed(changes) if changes else source
+
+
+@contextmanager
+def _stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InitcheckError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InitcheckError(f"{name} failed: {describe(error)}") from error
+
+
+@contextmanager
+def about_the_batch(source: Source) -> Iterator[None]:
+    """Errors name where a real batch came from."""
+    data = source.spec.data
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if data is None or (origin := str(data.file or data.factory)) in str(error):
+            raise
+        raise InitcheckError(f"with the batch from {origin}: {describe(error)}") from error

@@ -1,0 +1,62 @@
+"""Real batches: taking one from wherever it is, and telling inputs from targets."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from initcheck.errors import InitcheckError, nearest
+
+_TARGET_KEYS = ("targets", "target", "labels", "label", "y")
+
+
+def is_loader(source: Any) -> bool:
+    return isinstance(source, DataLoader | Dataset | Iterator) or callable(source)
+
+
+def first_batch(source: Any, size: int | None = None) -> Any:
+    if callable(source):
+        source = source()
+    if isinstance(source, Dataset):
+        source = DataLoader(source, batch_size=size or 32)
+    if isinstance(source, DataLoader | Iterator) and (source := next(iter(source), None)) is None:
+        raise InitcheckError("it yields no batch")
+    return as_tensors(source)
+
+
+def as_tensors(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value, dtype=torch.get_default_dtype() if value.dtype == np.float64 else None)
+    if type(value) in (tuple, list):
+        return type(value)(map(as_tensors, value))
+    return {key: as_tensors(part) for key, part in value.items()} if isinstance(value, Mapping) else value
+
+
+def split(
+    batch: Any, model: nn.Module, *, wants_targets: bool, inputs: Sequence[str] | None = None, targets: str | None = None
+) -> tuple[tuple, dict[str, Any], Any]:
+    """Positional inputs, keyword inputs and targets."""
+    if isinstance(batch, tuple | list):
+        if len(batch) < 2 or not wants_targets:
+            return tuple(batch), {}, None
+        return ((), dict(batch[0]), batch[1]) if isinstance(batch[0], Mapping) else (tuple(batch[:-1]), {}, batch[-1])
+    if not isinstance(batch, Mapping):
+        return (batch,), {}, None
+    for key in [*(inputs or ()), *([targets] if targets else [])]:
+        if key not in batch:
+            raise InitcheckError(f"it has no key {key!r}.{nearest(key, map(str, batch))}")
+    if list(batch) == ["arr_0", "arr_1"] and not (inputs or targets):  # numpy.savez(file, x, y)
+        return split(list(batch.values()), model, wants_targets=wants_targets)
+    if targets is None and wants_targets:
+        targets = next((key for key in batch if str(key).lower() in _TARGET_KEYS), None)
+    named = {key: batch[key] for key in inputs or batch if key != targets}
+    if not named:
+        raise InitcheckError("it holds no input")
+    found = None if targets is None else batch[targets]
+    if len(named) == 1 and wants_targets and next(iter(named)) not in inspect.signature(model.forward).parameters:
+        return tuple(named.values()), {}, found
+    return (), named, found
