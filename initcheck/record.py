@@ -109,6 +109,7 @@ class Parameter(NamedTuple):
     std: float
     kurtosis: float
     zeros: float
+    robust_std: float  # from the median size of its nonzero values
     outlier: float  # the largest value found, in robust stds
     clones: float  # share of units that repeat another unit
     grad_norm: float | None  # None: no gradient arrived
@@ -189,6 +190,22 @@ class Ranks:
     split_replicas: tuple[str, ...]
 
 
+class Stored(NamedTuple):
+    """A parameter or a layer, as an earlier JSON report has it."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    mean: float
+    std: float
+    kurtosis: float = 0.0
+
+
+class Baseline(NamedTuple):
+    file: str
+    parameters: tuple[Stored, ...]
+    layers: tuple[Stored, ...]
+
+
 @dataclass(frozen=True)
 class Record:
     start: Pass  # at the untouched start
@@ -209,3 +226,4 @@ class Record:
     leak: Leak | None = None
     ranks: Ranks | None = None
     steps: tuple[Step, ...] = ()
+    baseline: Baseline | None = None

@@ -22,6 +22,7 @@ from initcheck.record import Build, Loss, Pass, Record
 
 def probe(model: nn.Module, task: Task, build: Build) -> Record:
     anatomy = materialized(model, task)
+    build = replace(build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name])))
     left: dict[str, float] = {}
 
     def note_unwritten() -> None:

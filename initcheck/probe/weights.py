@@ -71,7 +71,7 @@ def describe_parameters(
         outlier = peak / sampled.robust_std if sampled.robust_std > 0 else 0.0
         found[name] = Parameter(
             name, tuple(anatomy.aliases.get(name, ())), tuple(tensor.shape), tensor.requires_grad, False, use,
-            mean, std, sampled.kurtosis, sampled.zeros, outlier, clones, grad_norms.get(name),
+            mean, std, sampled.kurtosis, sampled.zeros, sampled.robust_std, outlier, clones, grad_norms.get(name),
         )  # fmt: skip
     for name in _pretrained(anatomy, found, evidence, loaded):
         found[name] = found[name]._replace(pretrained=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from initcheck import progress
 from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.schemes import draws
 from initcheck.schemes.fans import convolution_fans
@@ -18,7 +19,7 @@ Plan = dict[str, tuple[Callable[..., None], dict[str, Any]]]
 _ANY_SHAPE = ("zeros", "ones", "constant", "normal", "uniform", "truncated_normal")
 _FOR_BIASES = ("forget_bias", "class_prior", "centred_bias")
 _FOR_EMBEDDINGS = ("embedding", "unit_norm")
-_LAYOUT = ("transposed", "blocks", "padding_row")
+_LAYOUT = ("transposed", "blocks", "padding_row", "lengths")
 _DERIVED = {"fan_in", "fan_out", "weight", "gates", "groups"}
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = nn.modules.conv._ConvNd
@@ -48,17 +49,18 @@ class Slot(NamedTuple):
 
 def apply_rules(model: nn.Module, rules: Sequence[InitRule], seed: int, keep: Collection[str] = ()) -> None:
     """`keep` names loaded weights, which only a rule with a `match` redraws."""
-    if not rules:
-        return
-    slots, plan = _slots(model), make_plan(model, rules, keep)
-    tensors = {name: slot.tensor for name, slot in slots.items()}
-    for name, entry in plan.items():
+    if rules:
+        fill_all(dict(model.named_buffers()) | dict(model.named_parameters()), make_plan(model, rules, keep), seed)
+
+
+def fill_all(tensors: dict[str, Any], plan: Plan, seed: int) -> None:
+    for name, (scheme, options) in plan.items():
+        progress.update("initializing", name)
         try:
-            draws.fill(tensors, name, *entry, seed)
-        except (RuntimeError, ValueError, IndexError) as error:
-            shape = list(slots[name].tensor.shape)
-            raise InitcheckError(f"init: {entry[0].__name__} cannot fill {name} {shape}: {describe(error)}") from error
-        _keep_meaning(slots, slots[name])
+            draws.fill(tensors, name, scheme, options, seed)
+        except (RuntimeError, ValueError, LookupError) as error:
+            shape = list(tensors[name].shape)
+            raise InitcheckError(f"init: {scheme.__name__} cannot fill {name} {shape}: {describe(error)}") from error
 
 
 def make_plan(model: nn.Module, rules: Sequence[InitRule], keep: Collection[str] = ()) -> Plan:
@@ -71,7 +73,8 @@ def make_plan(model: nn.Module, rules: Sequence[InitRule], keep: Collection[str]
             chosen = _by_default(model, rule, [slot for slot in open_slots if slot.tensor.requires_grad])
         else:
             chosen = [slot for pattern in rule.match for slot in _by_pattern(pattern, slots, parameters)]
-        entries = {slot.name: entry for slot in chosen if (entry := _entry(rule, slot, chosen))}
+        depth = sum(slot.is_matrix for slot in chosen)
+        entries = {slot.name: entry for slot in chosen if (entry := _entry(rule, slot, depth))}
         if not any(scheme.__name__ == rule.scheme for scheme, _ in entries.values()):
             where = "in the model" if rule.match is None else f"that matches {', '.join(rule.match)}"
             raise InitcheckError(f"init: no parameter {where} suits the scheme {rule.scheme}. Name one with `match`.")
@@ -127,7 +130,7 @@ def _branch_ends(module: nn.Module) -> list[nn.Module]:
     return []
 
 
-def _entry(rule: InitRule, slot: Slot, chosen: list[Slot]) -> tuple[Callable[..., None], dict[str, Any]] | None:
+def _entry(rule: InitRule, slot: Slot, depth: int) -> tuple[Callable[..., None], dict[str, Any]] | None:
     scheme, options = getattr(draws, rule.scheme), rule.options()
     if rule.scheme in _FOR_BIASES:
         if not slot.is_bias:
@@ -144,8 +147,10 @@ def _entry(rule: InitRule, slot: Slot, chosen: list[Slot]) -> tuple[Callable[...
     facts = _facts(slot, layout) if slot.is_matrix and rule.scheme not in _ANY_SHAPE else {}
     if isinstance(slot.layer, _EMBEDDINGS) and slot.layer.padding_idx is not None:
         facts["padding_row"] = slot.layer.padding_idx
+    if slot.attribute in _LENGTHS:
+        facts["lengths"] = slot.name.removesuffix(slot.attribute) + _LENGTHS[slot.attribute]
     if rule.scheme == "residual":
-        facts["depth"] = sum(other.is_matrix for other in chosen)
+        facts["depth"] = depth
     elif rule.scheme == "centred_bias":
         facts["weight"] = slot.name.removesuffix("bias") + "weight"
     elif rule.scheme == "forget_bias":
@@ -185,13 +190,3 @@ def _facts(slot: Slot, layout: dict[str, Any]) -> dict[str, Any]:
     else:  # a third axis in front counts experts
         fan_in, fan_out = shape[-2:] if transposed else (shape[-1], shape[-2])
     return facts | {"fan_in": fan_in, "fan_out": fan_out // blocks} | ({"blocks": blocks} if blocks > 1 else {})
-
-
-@torch.no_grad()
-def _keep_meaning(slots: dict[str, Slot], slot: Slot) -> None:
-    """Under weight norm the drawn values become the effective weight."""
-    if slot.attribute in _LENGTHS:
-        lengths = slots[slot.name.removesuffix(slot.attribute) + _LENGTHS[slot.attribute]].tensor
-        axes = [axis for axis in range(slot.tensor.ndim) if lengths.ndim == 0 or lengths.shape[axis] == 1]
-        lengths.copy_(torch.linalg.vector_norm(slot.tensor, dim=axes).view(lengths.shape))
-        slot.tensor.add_((lengths == 0).to(lengths.dtype))  # a zero direction would give 0/0

@@ -19,13 +19,18 @@ def fill(tensors: dict, name: str, scheme: Callable, options: dict, seed: int) -
     values = torch.empty(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device="cpu")
     laid_out = values.transpose(0, 1) if options.pop("transposed", False) else values
     blocks = options.pop("blocks", 1)  # fused gates or projections, each drawn on its own
-    padding_row = options.pop("padding_row", None)
+    padding_row, lengths = options.pop("padding_row", None), tensors.get(options.pop("lengths", None))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         for block in laid_out.chunk(blocks) if blocks > 1 else [laid_out]:
             scheme(block, **options)
     if padding_row is not None:
         values[padding_row] = 0
+    if lengths is not None:  # weight norm: make the drawn values the effective weight
+        axes = [axis for axis in range(values.ndim) if lengths.ndim == 0 or lengths.shape[axis] == 1]
+        norms = torch.linalg.vector_norm(values, dim=axes, keepdim=True)
+        write(lengths, norms.view(lengths.shape))
+        values += norms == 0
     write(tensor, values)
 
 

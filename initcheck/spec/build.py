@@ -10,10 +10,10 @@ from torch import nn
 
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe, nearest
+from initcheck.examine import Case
 from initcheck.probe import materialized
 from initcheck.probe.anatomy import Anatomy, unwrapped
 from initcheck.probe.state import seeded
-from initcheck.probe.task import Task
 from initcheck.probe.tensors import tensors_in
 from initcheck.probe.watch import Watch
 from initcheck.record import Build
@@ -27,9 +27,7 @@ _LARGE = memory.GIB
 
 
 class Built(NamedTuple):
-    model: nn.Module
-    task: Task
-    build: Build
+    case: Case
     source: Source  # with what the model's library told about inputs and loss
 
 
@@ -76,9 +74,10 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
         name for name, p in anatomy.parameters.items()
         if id(p) in filled or (spec.model.timm and spec.model.pretrained and not _is_new_timm_head(name, model, spec.model.args))
     }  # fmt: skip
-    marked = {name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)}
-    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded | marked)
-    return Built(model, task, watch.summary(anatomy), source)
+    watch.loaded |= {name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)}
+    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded)
+    case = Case(model, task, watch.summary(anatomy), source.name, spec.thresholds, spec.ignore, spec.optimizer.model_dump())
+    return Built(case, source)
 
 
 def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:

@@ -38,6 +38,10 @@ class Source:
     def changed(self, changes: Mapping[str, Any]) -> "Source":
         return _validated(self.name, self.data, changes, self.file, self.nodes)
 
+    def files(self) -> list[Path]:
+        data = {**self.data, "pythonpath": list(self.spec.pythonpath)}
+        return [self.path(_split(holder[key])[0]) for holder, key in _path_fields(data)]
+
     def moved_to(self, folder: Path) -> dict[str, Any]:
         """The same spec, with paths that work from `folder`."""
         data = copy.deepcopy(self.data)
@@ -45,7 +49,7 @@ class Source:
             data["pythonpath"] = list(self.spec.pythonpath)
         local_modules = False
         for holder, key in _path_fields(data):
-            file, colon, name = holder[key].rpartition(":") if ":" in holder[key][2:] else (holder[key], "", "")
+            file, colon, name = _split(holder[key])
             if colon and not file.endswith(".py"):
                 top = self.folder / file.partition(".")[0]
                 local_modules |= top.is_dir() or top.with_suffix(".py").is_file()
@@ -85,6 +89,12 @@ def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
         except InitcheckError as error:
             raise InitcheckError(f"--set {key}: {error}") from error
     return changes
+
+
+def from_here(reference: str) -> str:
+    """A flag's path is relative to the current folder, not to the spec."""
+    file, colon, name = _split(reference)
+    return f"{Path(file).absolute()}{colon}{name}" if Path(file).suffix and (not colon or file.endswith(".py")) else reference
 
 
 def _named_model(name: str) -> dict[str, Any] | None:
@@ -173,6 +183,11 @@ def _path_fields(data: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     unique = {(id(holder), key): (holder, key) for holder, key in places if isinstance(holder, dict)}
     yield from ((holder, key) for holder, key in unique.values() if isinstance(holder.get(key), str))
     yield from ((data["pythonpath"], index) for index in range(len(data.get("pythonpath", []))))
+
+
+def _split(reference: str) -> tuple[str, str, str]:
+    """`file.py:name` in its parts. The colon after a drive letter does not count."""
+    return reference.rpartition(":") if ":" in reference[2:] else (reference, "", "")
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from initcheck.schemes.names import SCHEMES, parse_scheme, spelling
 from initcheck.settings import Ignore, Names, Strict, Thresholds
 
-MAX_STEPS = 100_000
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _DTYPES |= {"double": "float64", "long": "int64", "int": "int64"}
 _LOSSES = {"crossentropy": "cross_entropy", "ce": "cross_entropy", "mse": "mse", "bcewithlogits": "bce_with_logits"}
@@ -17,10 +16,11 @@ def _dtype(name: Any) -> Any:
     return _DTYPES.get(plain := name.lower().removeprefix("torch."), plain) if isinstance(name, str) else name
 
 
-def _shape(shape: Any) -> Any:
+def parse_shape(shape: Any) -> Any:
     """Also `784` and `3x224x224`."""
     if isinstance(shape, str):
-        return shape.lower().strip("()[]").replace("x", " ").replace(",", " ").split()
+        sizes = shape.lower().strip("()[]").replace("x", " ").replace(",", " ").split()
+        return [int(size) if size.isdecimal() else size for size in sizes]
     return [shape] if isinstance(shape, int) else shape
 
 
@@ -47,7 +47,7 @@ Key = str | int
 class InputSpec(Strict):
     """One sample of one input, or a plain value."""
 
-    shape: Annotated[list[Count], BeforeValidator(_shape, json_schema_input_type=list[int] | int | str)] = []
+    shape: Annotated[list[Count], BeforeValidator(parse_shape, json_schema_input_type=list[int] | int | str)] = []
     tokens: Count | None = Field(None, le=2**62, description="Ids below this number.")
     mean: float = 0
     std: float = Field(1, ge=0)

@@ -1,0 +1,1 @@
+"""What each command does. `cli.py` only declares their flags, and imports these when one runs."""

@@ -1,0 +1,50 @@
+"""One check from end to end: probe, judge, report. The CLI and the Python API both come through here."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from initcheck import progress
+from initcheck.errors import InitcheckError
+from initcheck.findings import check_ignores, judge
+from initcheck.probe import materialized, probe
+from initcheck.probe.steps import take_steps
+from initcheck.probe.task import Task
+from initcheck.record import Baseline, Build
+from initcheck.report.report import Report
+from initcheck.settings import Ignore, Thresholds
+from initcheck.structure import Structure
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, what to run it on, and how to judge it."""
+
+    model: nn.Module
+    task: Task
+    build: Build
+    name: str | None = None
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    ignores: Sequence[Ignore] = ()
+    optimizer: Mapping[str, Any] = field(default_factory=dict)
+
+
+def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> Report:
+    check_ignores(case.ignores)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r"You are trying to `self\.log")  # Lightning, with no trainer
+        record = probe(case.model, case.task, case.build)
+        if steps:
+            record = replace(record, steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer))
+    if baseline:
+        names = {stored.name for stored in baseline.parameters}
+        if names and record.parameters and names.isdisjoint(record.parameters):
+            raise InitcheckError(f"the baseline {baseline.file} is of another model: no parameter has the same name")
+        record = replace(record, baseline=baseline)
+    progress.update("applying the rules")
+    structure = Structure(record)
+    findings, skipped = judge(structure, case.thresholds, case.ignores)
+    return Report(case.name, findings, skipped, None, structure, case.thresholds)

@@ -1,0 +1,123 @@
+"""From the rules' hits to findings: ignores applied, symptoms put under their causes, one cause once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from initcheck.errors import InitcheckError, nearest
+from initcheck.rules import RULES
+from initcheck.rules.base import RANK, Hit, Severity, Skipped
+from initcheck.settings import Ignore, Thresholds
+from initcheck.structure import Structure
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    where: tuple[str, ...]
+    message: str
+    value: float | None = None
+    limit: float | None = None
+    fix: str = ""
+    caused_by: str | None = None
+    ignored: str | None = None  # the user's reason
+
+
+class Judgement(NamedTuple):
+    findings: tuple[Finding, ...]  # most important first
+    skipped: dict[str, str]  # rule: why
+
+
+class _Group(NamedTuple):
+    rule: str
+    kind: str
+    note: bool
+    caused_by: str | None
+    ignored: str | None
+
+
+def check_ignores(ignores: Sequence[Ignore]) -> None:
+    for ignore in ignores:
+        if ignore.rule not in RULES:
+            raise InitcheckError(f"ignore: unknown rule {ignore.rule!r}.{nearest(ignore.rule, RULES)}")
+
+
+def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) -> Judgement:
+    groups: dict[_Group, list[Hit]] = {}
+    skipped: dict[str, str] = {}
+    used: set[int] = set()
+    begins: dict[str, int] = {}  # root cause: the first layer where it shows
+    applied = [rule for rule in RULES.values() if rule.applies(model)]
+    for rule in applied:
+        own = [(number, ignore) for number, ignore in enumerate(ignores) if ignore.rule == rule.name]
+        causes = [(name, at) for name, at in begins.items() if rule.name in RULES[name].explains]
+        try:
+            hits = list(rule.check(model, limits))
+        except Skipped as reason:
+            skipped[rule.name] = str(reason)
+            continue
+        for hit, ignored in (part for hit in hits for part in _split(hit, own, used)):
+            counts = hit.severity != "note" and ignored is None
+            # An ignored finding explains nothing, so what it would have hidden stands on its own.
+            cause = next((name for name, at in causes if rule.anywhere or at <= hit.at), None) if counts else None
+            if counts and cause is None:
+                begins[rule.name] = min(hit.at, begins.get(rule.name, hit.at))
+            groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
+    ran = {rule.name for rule in applied} - skipped.keys()
+    findings = [_merged(group, hits) for group, hits in groups.items()]
+    findings += [_stale(ignore) for n, ignore in enumerate(ignores) if n not in used and ignore.rule in ran]
+    return Judgement(_ranked(findings), skipped)
+
+
+def verdict(findings: Iterable[Finding]) -> str:
+    return ("pass", "warn", "fail")[max((RANK[finding.severity] for finding in findings), default=0)]
+
+
+def _split(hit: Hit, ignores: list[tuple[int, Ignore]], used: set[int]) -> Iterable[tuple[Hit, str | None]]:
+    """The part of a hit that each ignore covers, and the rest."""
+    for number, ignore in ignores:
+        covered = tuple(place for place in hit.where if any(_covers(glob, place) for glob in ignore.layers))
+        if covered or (not hit.where and "*" in ignore.layers):
+            used.add(number)
+            yield hit._replace(where=covered), ignore.reason
+            hit = hit._replace(where=tuple(place for place in hit.where if place not in covered))
+            if not hit.where:
+                return
+    yield hit, None
+
+
+def _covers(glob: str, place: str) -> bool:
+    """`head`, `head.*` and `head.weight` all name the layer `head`, and a layer names what is inside it."""
+    return fnmatchcase(place, glob) or fnmatchcase(place, f"{glob}.*") or fnmatchcase(f"{place}.weight", glob)
+
+
+def _merged(group: _Group, hits: list[Hit]) -> Finding:
+    hits = sorted(hits, key=lambda hit: -RANK[hit.severity])
+    lead = hits[0]
+    where = tuple(dict.fromkeys(place for hit in hits for place in hit.where if place))
+    message = lead.message + (f" (and {len(hits) - 1} more like it)" if len(hits) > 1 else "")
+    return Finding(
+        group.rule, "note" if group.ignored else lead.severity, where, message, lead.value, lead.limit,
+        lead.fix() if callable(lead.fix) else lead.fix, group.caused_by, group.ignored,
+    )  # fmt: skip
+
+
+def _stale(ignore: Ignore) -> Finding:
+    message = f"the ignore for {ignore.rule} on {', '.join(ignore.layers)} matches no finding"
+    return Finding("stale-ignore", "note", (), message, fix="remove it from `ignore`")
+
+
+def _ranked(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Each cause is as severe as its worst symptom, and is followed by its symptoms."""
+    symptoms: dict[str | None, list[Finding]] = {}
+    for finding in findings:
+        symptoms.setdefault(finding.caused_by, []).append(finding)
+    families = []
+    for cause in symptoms.pop(None, []):
+        own = [] if cause.severity == "note" else symptoms.pop(cause.rule, [])
+        severity = max((finding.severity for finding in (cause, *own)), key=RANK.__getitem__)
+        families.append([replace(cause, severity=severity), *sorted(own, key=lambda f: -RANK[f.severity])])
+    families.sort(key=lambda family: -RANK[family[0].severity])
+    return tuple(finding for family in families for finding in family)

@@ -1,0 +1,69 @@
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+from initcheck.record import MIXING
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    SYMPTOMS,
+    Hit,
+    Severity,
+    factor,
+    needs_forward,
+    number,
+    ratio,
+    rule,
+    times,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+
+@rule(explains=SYMPTOMS)
+def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """The activations' std changes 10x from one layer to the next.
+
+    ## What it checks
+    Each step along the main path, up or down (`activation_jump`).
+
+    ## Why it matters
+    The layers after it work far from the scale that their weights were drawn for.
+
+    ## How to fix it
+    Redraw the layer's weights for its fan-in.
+
+    ## When it is fine
+    These get a note: a scale that a later norm removes, unless it nears that norm's epsilon; pooling;
+    a small head; a first layer or a norm that brings its input to unit size. One drop on a residual
+    stream does not compound, and only warns.
+    """
+    needs_forward(model)
+    for path in model.main_paths:
+        for source, position in pairwise(path.layers):
+            before, layer = model.layers[source], model.layers[position]
+            change = ratio(layer.std, before.std)
+            if not factor(change) > limits.activation_jump or layer.role == "norm" and 0.1 < layer.std < 10:
+                continue
+            message = f"the std {times(change, 'rises', 'falls')} at {layer.name}, from {number(before.std)} to {number(layer.std)}"
+            excuse = _excuse(model, source, position, change)
+            lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
+            severity: Severity = "note" if excuse else "warn" if lone_drop else "fail"
+            yield Hit(
+                severity, (model.blame(position),), f"{message}; {excuse}" if excuse else message, factor(change),
+                limits.activation_jump, "" if excuse else partial(remedy.mend_layer, model, position), position,
+            )  # fmt: skip
+
+
+def _excuse(model: Structure, source: int, position: int, change: float) -> str | None:
+    before, layer = model.layers[source], model.layers[position]
+    if change < 1 and layer.role in ("pool", "attention"):
+        return "averaging shrinks it by design"
+    if change < 1 and position in model.heads:
+        return "a small head is fine"
+    if model.scale_is_removed(position):
+        return "a later norm removes the scale"
+    if 0.1 < layer.std < 10 and (before.role in ("input", "embedding", "pool") or layer.role == "recurrent"):
+        return "that brings it to unit size"
+    if model.is_pretrained(position):
+        return "the weights are pretrained"
+    return None

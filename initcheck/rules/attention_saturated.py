@@ -1,0 +1,39 @@
+from collections.abc import Iterator
+
+from initcheck.rules.base import (
+    Hit,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_FEWEST_KEYS = 4
+
+
+@rule(explains={"gradient-flow", "gradient-band", "zero-gradient", "unstable-steps"})
+def attention_saturated(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """Attention starts out nearly one-hot.
+
+    ## What it checks
+    The mean top probability of fresh attention layers, fused ones included. Over 0.8 (`attention`) in
+    half of them or more fails; three quarters of that in any one warns.
+
+    ## Why it matters
+    Each token looks at one random other token, and the softmax passes almost no gradient to change that.
+
+    ## How to fix it
+    Divide the scores by sqrt(head width), and draw Q and K with Xavier or std 0.02.
+    """
+    fresh = [
+        (position, layer.traits.focus)
+        for position, layer in enumerate(model.layers)
+        if layer.traits.focus is not None and layer.traits.steps >= _FEWEST_KEYS and not model.is_pretrained(position)
+    ]
+    widespread = sum(focus > limits.attention for _, focus in fresh) >= len(fresh) / 2
+    limit = limits.attention * (1 if widespread else 0.75)
+    for position, focus in fresh:
+        if focus > limit:
+            layer = model.layers[position]
+            message = f"in {layer.module or layer.name}, each query gives {focus:.0%} of its attention to one of {layer.traits.steps} keys"
+            fix = "scores = q @ k.mT / q.shape[-1] ** 0.5  # with Xavier weights for q and k"
+            yield Hit("fail" if widespread else "warn", (layer.module or model.blame(position),), message, focus, limit, fix, position)

@@ -1,0 +1,43 @@
+import math
+from collections.abc import Iterator
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    Hit,
+    number,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_GAP = 0.15  # nats
+
+
+@rule(explains={"initial-loss"})
+def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """The output bias ignores how common each class is.
+
+    ## What it checks
+    With `class_prior` in the spec, or real targets that are clearly uneven: the model's mean prediction
+    against those frequencies. It warns when the gap adds half again to the loss at chance.
+
+    ## Why it matters
+    The first steps go to learning the frequencies, and the large early gradients can upset the rest.
+
+    ## How to fix it
+    Set the output bias to the log of each frequency, or to the logit of a single rate.
+    """
+    loss = model.record.loss
+    if loss.prior is None or loss.prior_gap is None or loss.expected is None or loss.scores is None:
+        return
+    limit = max(_GAP, loss.expected / 2)
+    if loss.prior_gap > limit:
+        head = model.blame(loss.scores)
+        message = f"{head} ignores that one class makes up {max(loss.prior):.1%}, which adds {number(loss.prior_gap)} to the loss"
+        values = [round(math.log(max(share, 1e-6)), 2) for share in loss.prior]
+        if loss.kind.startswith("bce"):
+            fix = f"nn.init.constant_({remedy.tensor(f'{head}.bias')}, {values[1] - values[0]:.2f})"
+        else:
+            logs = f"torch.tensor({values})" if len(values) <= 10 else "class_frequencies.log()"
+            fix = f"{remedy.tensor(f'{head}.bias')}.data.copy_({logs})"
+        yield Hit("warn", (head,), message, loss.prior_gap, limit, fix, loss.scores)

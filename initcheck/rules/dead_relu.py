@@ -1,0 +1,55 @@
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    SYMPTOMS,
+    Hit,
+    needs_forward,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_EVIDENCE = 3.5  # standard errors
+_ALL = 0.98
+
+
+@rule(explains=SYMPTOMS - {"activation-mean"})
+def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """A ReLU's output is over 80% zeros.
+
+    ## What it checks
+    The share of zeros (`dead_relu`); a sound start has about half. In a layer so narrow that chance
+    could explain the share, it warns, unless nearly nothing is left on the main path.
+
+    ## Why it matters
+    A unit that is off passes no gradient, so it stays off.
+
+    ## How to fix it
+    Start biases at 0 and centre the weights. For an output that must be positive, use softplus.
+
+    ## When it is fine
+    Trained networks are often this sparse, so pretrained layers are left out.
+    """
+    needs_forward(model)
+    for position in sorted(model.live):
+        layer = model.layers[position]
+        if layer.role != "activation" or layer.traits.activation not in ("relu", "relu6"):
+            continue
+        zeros = layer.profile.zeros
+        if zeros <= limits.dead_relu or model.is_pretrained(position):
+            continue
+        # Values that were zero already, as padding is, are not the ReLU's doing.
+        already = min((model.layers[parent].profile.zeros for parent in layer.parents), default=0)
+        if already < 1 and (zeros - already) / (1 - already) <= limits.dead_relu:
+            continue
+        main = position in model.on_main or position in model.heads
+        by_chance = limits.dead_relu > 0.5 and (zeros - 0.5) * 2 * math.sqrt(layer.units) < _EVIDENCE
+        if by_chance and not main:
+            continue
+        message = f"{zeros:.0%} of the output of {layer.name} is zero, and {layer.profile.dead:.0%} of its units never fire"
+        fix = "F.softplus(x)  # in place of the last ReLU" if position in model.heads else partial(remedy.mend_layer, model, position)
+        where = (model.blame(position), *([layer.name] if layer.name == layer.module else []))
+        yield Hit("warn" if by_chance and zeros < _ALL else "fail", where, message, zeros, limits.dead_relu, fix, position)

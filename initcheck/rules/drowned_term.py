@@ -1,0 +1,50 @@
+import math
+from collections.abc import Iterator
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    Hit,
+    number,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_FIXED_TERM = 8.0
+_SIGNAL = 100.0
+
+
+@rule()
+def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """One term of a sum is too small to matter beside the other.
+
+    ## What it checks
+    A fixed term, such as a sinusoidal position code, that is 8x smaller than the signal it is added to.
+    And a signal that is 100x smaller than a term that does not depend on the input.
+
+    ## Why it matters
+    A fixed term cannot grow, so the model starts nearly blind to it. The usual cause is an N(0, 1)
+    embedding multiplied by sqrt(width).
+
+    ## How to fix it
+    Draw the embedding with std 1 / sqrt(width), or drop the multiplier.
+
+    ## When it is fine
+    A small learned position table or residual branch grows as needed.
+    """
+    for position in sorted(model.live):
+        layer, parents = model.layers[position], model.feeding(position)
+        if layer.role != "sum" or len(parents) != 1 or model.is_pretrained(position):
+            continue
+        signal, fixed, source = model.layers[parents[0]], layer.traits.fixed_term, model.matrix_at(position)
+        other = math.sqrt(max(layer.rms**2 - signal.rms**2, 0)) if layer.rms < 1e100 else 0
+        if fixed and signal.rms > _FIXED_TERM * fixed:
+            excess, limit, message = signal.rms / fixed, _FIXED_TERM, f"{signal.name} is {{}}x the fixed term"
+        elif other > _SIGNAL * signal.rms > 0 and position in model.on_main:
+            excess, limit, message = other / signal.rms, _SIGNAL, f"{signal.name} is {{}}x smaller than the term"
+        else:
+            continue
+        wanted = source.std * (fixed or other) / signal.rms if source else 0
+        fix = f"nn.init.normal_({remedy.tensor(source.name)}, std={wanted:.2g})" if source else ""
+        text = f"{number(excess).join(message.rsplit('{}', 1))} added to it, so one drowns the other"
+        yield Hit("warn", (model.blame(parents[0]),), text, excess, limit, fix, position)

@@ -1,0 +1,61 @@
+from collections.abc import Iterator
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    Hit,
+    Severity,
+    Skipped,
+    factor,
+    needs_forward,
+    needs_gradients,
+    ratio,
+    rule,
+    times,
+)
+from initcheck.rules.gradients import gradient_along
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+
+@rule(explains={"gradient-band", "unstable-steps"}, anywhere=True)
+def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """The gradient vanishes or explodes on its way back.
+
+    ## What it checks
+    The norm of the activations' gradient at the first hidden layer of the main path against the last:
+    100x either way fails (`gradient_flow`). Weight gradients alone would miss it: in a ReLU stack their
+    ratio is the same at every scale. Inside a branch it warns.
+
+    ## Why it matters
+    No one learning rate suits both ends: the first layers stand still, or blow up.
+
+    ## How to fix it
+    Match the weights' scale to the activation. BatchNorm grows the gradient about 1.2x a layer at any
+    scale: add skips, or start each branch's last norm at zero.
+
+    ## When it is fine
+    Growth across residual blocks with BatchNorm is survivable, and only warns.
+    """
+    needs_forward(model)
+    needs_gradients(model)
+    measured = False
+    for path in model.paths:
+        along = gradient_along(model, path)
+        measured |= len(along) > 1
+        if len(along) < 2 or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow:
+            continue
+        positions = [position for position, _ in along]
+        first, last = model.layers[positions[0]], model.layers[positions[-1]]
+        message = f"the gradient {times(change, 'grows', 'shrinks')} on its way back from {last.name} to {first.name}"
+        severity: Severity = "fail" if path.main else "warn"
+        fix = remedy.mend_depth(model, positions)
+        batch_norms = [p for p in range(positions[0], positions[-1]) if model.layers[p].traits.over_batch]
+        if model.is_pretrained(positions[0]):
+            severity, message, fix = "note", f"{message}; the weights are pretrained", ""
+        elif change > 1 and batch_norms and not path.plain:
+            severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
+            if gains := remedy.last_batch_norms(model):
+                fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
+        yield Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limits.gradient_flow, fix, positions[0])
+    if not measured:
+        raise Skipped("no path has two hidden layers with a gradient")

@@ -1,0 +1,60 @@
+import math
+from collections.abc import Iterator
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    Hit,
+    Severity,
+    Skipped,
+    number,
+    ratio,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_EXCESS = 3.0  # nats: with many classes, far less than twice chance
+
+
+@rule(explains={"unstable-steps"}, anywhere=True)
+def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """The first loss is far above chance.
+
+    ## What it checks
+    The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
+    or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
+    the error's root. Where chance is unknown it is skipped: give `loss.expected`.
+
+    ## Why it matters
+    The model starts confidently wrong, and spends its first steps undoing that with huge gradients.
+
+    ## How to fix it
+    Shrink the head's weights.
+
+    ## When it is fine
+    A pretrained head is confident by design, and drawn targets prove it wrong: that gets a note.
+    """
+    loss = model.record.loss
+    if loss.value is None:
+        raise Skipped("no loss is given")
+    if loss.expected is None:
+        raise Skipped("chance is unknown for this loss; give loss.expected")
+    if not math.isfinite(loss.value):
+        raise Skipped("the loss is not finite")
+    # Not knowing the targets' mean or frequencies is no fault of scale.
+    chance = max(loss.expected, loss.at_zero or 0)
+    excess, power = ratio(loss.value, chance), 2 if loss.kind == "mse" and loss.drawn else 1
+    fail, warn = limits.initial_loss**power, limits.initial_loss_warning**power
+    if loss.kind in ("cross_entropy", "nll"):
+        warn = min(warn, 1 + _EXCESS / chance)
+    if not excess > min(warn, fail):
+        return
+    position = loss.scores if loss.scores is not None else max(model.seen.sinks, default=0)
+    message = f"the first loss is {number(loss.value)}, {number(excess)}x the {number(chance)} of chance"
+    severity: Severity = "fail" if excess > fail else "warn"
+    if model.is_pretrained(position) and loss.drawn:
+        severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
+    fix = ""
+    if (head := model.matrix_at(position)) and (size := model.layers[position].rms) > 0 and severity != "note":
+        fix = f"{remedy.tensor(head.name)}.data.mul_({min(0.5, 0.5 / size):.2g})"
+    yield Hit(severity, (model.blame(position),), message, excess, fail if excess > fail else warn, fix, position)

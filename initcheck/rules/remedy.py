@@ -1,0 +1,109 @@
+"""The conventional scheme for a weight, from what follows it, and the line of PyTorch that applies it."""
+
+import math
+from collections.abc import Collection
+from statistics import median
+from typing import Any
+
+from initcheck.record import Parameter
+from initcheck.schemes import advice
+from initcheck.structure import Structure
+
+RELU_LIKE = ("relu", "relu6", "leaky_relu", "prelu", "rrelu")
+SMOOTH = ("gelu", "silu", "mish", "hardswish")
+_ENOUGH_PEERS = 50
+
+
+def activation_of(model: Structure, parameter: Parameter) -> tuple[str, float]:
+    """The activation after this weight, and its slope."""
+    after = model.activation_after(model.place(parameter))
+    name = {"celu": "elu", "softplus": "relu", "hardtanh": "tanh", "softsign": "tanh", "hardsigmoid": "sigmoid"}
+    if after is None or after.traits.activation is None:
+        return "linear", 0.0
+    found = name.get(after.traits.activation, after.traits.activation)
+    return (found if found in advice.ACTIVATIONS else "linear"), after.traits.slope
+
+
+def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any], str]:
+    """An `init:` rule for a matrix or embedding, and the reason."""
+    position, job = model.place(parameter), parameter.use.job
+    if job == "embedding":
+        return {"scheme": "normal", "std": 0.02} if parameter.aliases else {"scheme": "embedding"}, "embedding"
+    if job == "recurrent":
+        return {"scheme": "orthogonal"}, "recurrent"
+    if position in model.heads:
+        return advice.LAYERS["head"].rule, "output head"
+    if ends_branch(model, parameter) and not model.normalized_at_once(position):
+        return {"scheme": "lecun", "gain": round(model.additions**-0.5, 3)}, "ends a residual branch"
+    if model.layers[position].role != "weight":
+        return {"scheme": "xavier"}, model.layers[position].role
+    name, slope = activation_of(model, parameter)
+    if name in SMOOTH and position in model.on_main:
+        return advice.ACTIVATIONS["relu"].rule, f"before {name}, in a plain stack"
+    return advice.for_activation(name, slope).rule, "no activation after it" if name == "linear" else f"before {name}"
+
+
+def ends_branch(model: Structure, parameter: Parameter) -> bool:
+    """In fused attention, that is only the output projection, which is used last."""
+    position = model.place(parameter)
+    return model.ends_branch(position) and model.matrix_at(position) is parameter
+
+
+def conventional_std(model: Structure, parameter: Parameter) -> float:
+    rule, use = conventional(model, parameter)[0], parameter.use
+    fan_in = use.fan_in or parameter.shape[-1]
+    return rule.get("std") or advice.std_of(rule, fan_in, use.fan_out) or 1 / math.sqrt(fan_in)
+
+
+def peer_std(model: Structure, parameter: Parameter, without: Collection[str] = ()) -> float | None:
+    """The usual size of this role in the other blocks, where they look like plain draws."""
+    peers = model.peers.get(parameter.name, [])[:_ENOUGH_PEERS]
+    others = [p.std for p in peers if p is not parameter and p.name not in without and abs(p.mean) < p.std / 2]
+    return median(others) if others else None
+
+
+def last_batch_norms(model: Structure) -> list[str]:
+    """The gains of the BatchNorms that end a branch beside a shorter one, which then carries the signal."""
+    gains = []
+    for path in model.paths:
+        norms = [p for p in path.layers if model.layers[p].traits.over_batch]
+        if len(norms) > 1 and not path.main and model.ends_branch(norms[-1]):
+            gains += model.layers[norms[-1]].parameters[:1]
+    return gains
+
+
+def tensor(name: str) -> str:
+    return f"model.get_parameter({name!r})"
+
+
+def redraw(model: Structure, parameter: Parameter | None, *, like_peers: bool = False) -> str:
+    if parameter is None:
+        return ""
+    if parameter.use.job == "recurrent":
+        gates = round(parameter.shape[0] / parameter.use.fan_out)
+        return f"for gate in {tensor(parameter.name)}.chunk({gates}): nn.init.orthogonal_(gate)"
+    std = (like_peers and peer_std(model, parameter)) or conventional_std(model, parameter)
+    return f"nn.init.normal_({tensor(parameter.name)}, std={std:.3g})"
+
+
+def mend_layer(model: Structure, position: int) -> str:
+    """For a layer whose values are off: its bias if that is large, or else its weight."""
+    matrix = model.matrix_at(position)
+    if matrix is None:
+        return ""
+    bias = model.parameters.get(matrix.name.removesuffix("weight") + "bias")
+    if bias and bias is not matrix and abs(bias.mean) >= 0.5:
+        return f"nn.init.zeros_({tensor(bias.name)})"
+    return redraw(model, matrix)
+
+
+def mend_depth(model: Structure, positions: list[int]) -> str:
+    """For a fault that builds up over these layers."""
+    matrix = model.matrix_at(positions[-1])
+    if matrix is None:
+        return ""
+    if len(model.feeding(positions[-1])) > 1 or ends_branch(model, matrix):
+        return f"{redraw(model, matrix)}  # and the last layer of every other branch"
+    if 0.8 < matrix.rms / conventional_std(model, matrix) < 1.25:
+        return "initcheck fix  # the scale is the usual one; this depth needs a scheme for deep stacks, or skips"
+    return f"{redraw(model, matrix)}  # and the others likewise"

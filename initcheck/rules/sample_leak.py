@@ -1,0 +1,41 @@
+from collections.abc import Iterator
+
+from initcheck.rules.base import (
+    Hit,
+    Skipped,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+
+@rule()
+def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """One sample's output depends on the other samples in its batch.
+
+    ## What it checks
+    When attention, a recurrence, a softmax or a reshape works along an axis of the batch's size, the
+    model runs twice in eval mode with the other samples changed. BatchNorm does not count.
+
+    ## Why it matters
+    The layer mixes samples instead of positions. The usual cause is `batch_first=False`, PyTorch's default.
+
+    ## How to fix it
+    Pass `batch_first=True`, or transpose.
+
+    ## When it is fine
+    If the model takes (time, batch, ...), say so with `batch_axis: 1`. For a given batch that could be
+    either, this only warns.
+    """
+    if leak := model.record.leak:
+        message = (
+            f"{leak.module or 'the model'} {leak.how}: a sample's output moves by {leak.change:.0%} when the others change"
+        )
+        fix = "batch_first=True" if "across the batch" in leak.how or "through" in leak.how else "x.transpose(0, 1)"
+        fix = "dim=-1" if leak.how.startswith("takes") else fix
+        yield Hit(
+            "fail" if leak.certain else "warn", (leak.module,), message, leak.change, 1e-3,
+            f"{fix}  # or batch_axis=1, if axis 0 of the input is time",
+        )  # fmt: skip
+    elif model.record.batch < 2:
+        raise Skipped("the batch has one sample")

@@ -1,0 +1,48 @@
+from collections.abc import Iterator
+from functools import partial
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    SYMPTOMS,
+    Hit,
+    number,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+
+@rule(explains={*SYMPTOMS, "weight-scale", "weight-mean", "scheme-mismatch"})
+def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """Units of a layer start with the same weights.
+
+    ## What it checks
+    The share of units that repeat another, in matrices that mix features (`symmetry`, 25%). It fails
+    when the layer after them is uniform too, so that the copies also get the same gradient, or when
+    nothing bypasses a layer whose units are all the same.
+
+    ## Why it matters
+    Equal units with equal gradients stay equal, so the layer acts as one unit for ever.
+
+    ## How to fix it
+    Draw weights at random. Biases may be constant.
+
+    ## When it is fine
+    A zero head, a zero end of a residual branch and LoRA's B get different gradients and open at once.
+    """
+    cloned = [p for p in model.fresh_matrices if p.clones >= limits.symmetry and p.trainable]
+    uniform = {model.place(p) for p in cloned if p.clones > 0.9}
+    feeds_uniform = {matrix.name for at in uniform for p in model.feeding(at) if (matrix := model.matrix_at(p))}
+    for matrix in cloned:
+        position = model.place(matrix)
+        stuck = matrix.name in feeds_uniform
+        free = position in model.heads or (matrix.rms == 0 and matrix.name in model.record.gates)
+        if free and not stuck:
+            continue
+        if matrix.constant:
+            message = f"every weight of {matrix.module} is {number(matrix.mean)}, so all its units compute the same"
+        else:
+            message = f"{matrix.clones:.0%} of the units of {matrix.module} are copies of another"
+        fails = stuck or (matrix.clones > 0.9 and position in model.on_main)
+        fix = partial(remedy.redraw, model, matrix, like_peers=True)
+        yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)

@@ -1,0 +1,35 @@
+from collections.abc import Iterator
+
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    SYMPTOMS,
+    Hit,
+    number,
+    rule,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_STDS = 25.0
+
+
+@rule(explains={*SYMPTOMS, "weight-scale", "scheme-mismatch"})
+def weight_outliers(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """A few weights are far larger than the rest.
+
+    ## What it checks
+    Values more than 25 stds out in a fresh matrix or embedding, the std taken from the median.
+
+    ## Why it matters
+    Those few weights decide the layer's output. The usual cause is truncated-normal sampling done in
+    bfloat16, which puts some values on the bounds.
+
+    ## How to fix it
+    Draw in float32, then cast.
+    """
+    tables = [p for p in model.parameters.values() if p.use.job == "embedding" and not p.pretrained and p.trainable]
+    for matrix in (*model.fresh_matrices, *tables):
+        if matrix.outlier > _STDS and matrix.trainable and matrix.use.direct:
+            message = f"{matrix.name} has values {number(matrix.outlier)} stds out, which swamp the rest"
+            fix = f"w = {remedy.tensor(matrix.name)}; w.data.copy_(torch.randn(w.shape) * {matrix.robust_std:.2g})"
+            yield Hit("warn", (matrix.name,), message, matrix.outlier, _STDS, fix, model.place(matrix))

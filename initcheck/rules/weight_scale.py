@@ -1,0 +1,82 @@
+import math
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+
+from initcheck.record import Parameter
+from initcheck.rules import remedy
+from initcheck.rules.base import (
+    SYMPTOMS,
+    Hit,
+    factor,
+    number,
+    rule,
+    times,
+)
+from initcheck.settings import Thresholds
+from initcheck.structure import Structure
+
+_LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
+_SMALLEST_GAIN = 0.03
+_AMONG_PEERS = 6.0
+
+
+@rule(explains={*SYMPTOMS, "scheme-mismatch", "drowned-term"})
+def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
+    """A matrix is far too large or too small, for its fans or beside its role in other blocks.
+
+    ## What it checks
+    Its gain, std times sqrt(fan): over 5 or under 0.03 by whichever fan is kinder. And its std against
+    the same matrix in the other blocks: 6x from their median.
+
+    ## Why it matters
+    Large weights saturate what follows. Behind a norm they look harmless but barely learn, since each
+    step is tiny beside them. Small ones starve the layers after them.
+
+    ## How to fix it
+    Redraw the matrix at the size that the activation after it calls for.
+
+    ## When it is fine
+    A small head or end of a residual branch, and weights that are normalized or rescaled when used.
+    """
+    judged = [p for p in model.fresh_matrices if p.use.direct and p.std > 0 and not _rescaled(model, p)]
+    hits = [hit for matrix in judged if (hit := _for_fans(model, matrix))]
+    flagged = {hit.where[0] for hit in hits}
+    usual: dict[int, float] = {}
+    for matrix in model.matrices:
+        group = model.peers[matrix.name]
+        if len(group) > 2 and matrix.name not in flagged and matrix.use.direct and matrix.std > 0:
+            if id(group) not in usual:
+                usual[id(group)] = median(p.std for p in group if p.std > 0)
+            change = matrix.std / usual[id(group)]
+            if factor(change) > _AMONG_PEERS * (3 if matrix.pretrained else 1) and not _small_by_design(model, matrix, change):
+                size = times(change, "larger by", "smaller by")
+                message = f"{matrix.name} has std {number(matrix.std)}, {size} than its role in other blocks"
+                fix = partial(remedy.redraw, model, matrix, like_peers=True)
+                hits.append(Hit("warn", (matrix.name,), message, factor(change), _AMONG_PEERS, fix, model.place(matrix), "peers"))
+    yield from sorted(hits, key=lambda hit: hit.at)
+
+
+def _rescaled(model: Structure, matrix: Parameter) -> bool:
+    after = next(model.following(model.place(matrix)), None)
+    return after is not None and model.layers[after].role == "adjust" and not model.layers[after].parameters
+
+
+def _small_by_design(model: Structure, matrix: Parameter, change: float) -> bool:
+    return change < 1 and model.place(matrix) in model.heads
+
+
+def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
+    position, use = model.place(matrix), matrix.use
+    low, high = (matrix.rms * math.sqrt(fan) for fan in sorted((use.fan_in, use.fan_out)))
+    if low > _LARGEST_GAIN:
+        kind, value, limit = "large", low, _LARGEST_GAIN
+    elif high < _SMALLEST_GAIN and position not in model.heads and not model.ends_branch(position):
+        kind, value, limit = "small", high, _SMALLEST_GAIN
+    else:
+        return None
+    wanted = remedy.conventional_std(model, matrix)
+    message = f"{matrix.name} has std {number(matrix.std)}, where a fan-in of {use.fan_in:g} calls for about {number(wanted)}"
+    peer = remedy.peer_std(model, matrix)
+    fix = partial(remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS))
+    return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind)

@@ -1,0 +1,230 @@
+"""The shape of a model's dataflow, which decides what the rules compare with what.
+
+A path is a chain of layers in which every route from one to the loss passes through the next. In a
+plain stack that is every layer; in a residual network, the stream between blocks. Each branch is a
+path of its own, and ends where it joins another.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from initcheck.record import MIXING, Layer, Parameter, Record
+
+_PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
+_NUMBER = re.compile(r"\d+")
+
+
+class Path(NamedTuple):
+    layers: tuple[int, ...]
+    main: bool  # it starts at an input, not at a fork
+    plain: bool  # no branch joins it
+
+
+class Structure:
+    def __init__(self, record: Record) -> None:
+        self.record, self.parameters = record, record.parameters
+        same_route = len(record.opened.layers) == len(record.start.layers)
+        self.seen = record.opened if same_route else record.start
+        self.layers = layers = self.seen.layers
+        self.end = len(layers)  # stands for the loss
+        self.live = self.upstream(self.seen.sinks)
+        self.children: list[list[int]] = [[] for _ in layers]
+        for position in sorted(self.live):
+            for parent in layers[position].parents:
+                self.children[parent].append(position)
+        for sink in self.seen.sinks:
+            self.children[sink].append(self.end)
+        self.onward = self._post_dominators()
+
+    def upstream(self, positions: tuple[int, ...]) -> set[int]:
+        """These layers and all that feed them."""
+        found = set(positions)
+        for position in range(len(self.layers) - 1, -1, -1):
+            if position in found:
+                found.update(self.layers[position].parents)
+        return found
+
+    def feeding(self, position: int) -> list[int]:
+        """The parents that carry the input."""
+        return [parent for parent in self.layers[position].parents if self.layers[parent].from_input]
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        chains: list[list[int]] = []
+        arriving: dict[int, int] = {}  # layer: the earliest chain that leads to it
+        for position in sorted(self.live):
+            layer = self.layers[position]
+            if not layer.from_input:
+                continue
+            if (number := arriving.get(position)) is None:
+                number = len(chains)
+                chains.append([])
+            if not self._adjusted(position):
+                chains[number].append(position)
+            arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
+        return [
+            Path(tuple(chain), self._starts_at_input(chain[0]), all(len(self.feeding(p)) < 2 for p in chain))
+            for chain in chains
+            if chain
+        ]
+
+    @cached_property
+    def main_paths(self) -> list[Path]:
+        return [path for path in self.paths if path.main]
+
+    @cached_property
+    def on_main(self) -> set[int]:
+        chosen = {position for path in self.main_paths for position in path.layers}
+        return chosen | {p for p in self.live if self._adjusted(p) and self.children[p][0] in chosen}
+
+    @cached_property
+    def additions(self) -> int:
+        """How many residual additions the model makes."""
+        return max(1, sum(self.layers[p].role == "sum" and len(self.feeding(p)) > 1 for p in self.live))
+
+    @cached_property
+    def heads(self) -> set[int]:
+        """Layers from a last weight layer on: nothing after them mixes features."""
+        mixed_later = [False] * (self.end + 1)
+        for position in range(self.end - 1, -1, -1):
+            children = [child for child in self.children[position] if child != self.end]
+            mixed_later[position] = any(mixed_later[c] or self.layers[c].role in MIXING for c in children)
+        last = {p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)}
+        for position in sorted(self.live):
+            if not mixed_later[position] and any(parent in last for parent in self.layers[position].parents):
+                last.add(position)
+        return last
+
+    @cached_property
+    def next_norm(self) -> list[Layer | None]:
+        """For each layer, the first norm that all of its output passes through."""
+        found: list[Layer | None] = [None] * (self.end + 1)
+        for position in range(self.end - 1, -1, -1):
+            after = self.onward[position]
+            found[position] = self.layers[after] if after < self.end and self.layers[after].role == "norm" else found[after]
+        return found
+
+    def scale_is_removed(self, position: int) -> bool:
+        norm = self.next_norm[position]
+        return norm is not None and self.layers[position].rms ** 2 > norm.traits.epsilon
+
+    def following(self, position: int) -> Iterator[int]:
+        """The layers after this one, for as long as there is just one."""
+        while len(self.children[position]) == 1 and (position := self.children[position][0]) != self.end:
+            yield position
+
+    def activation_after(self, position: int) -> Layer | None:
+        for later in self.following(position):
+            if self.layers[later].role not in ("norm", "dropout", "gain", "adjust", "pool"):
+                return self.layers[later] if self.layers[later].role == "activation" else None
+        return None
+
+    def normalized_at_once(self, position: int) -> bool:
+        roles = (self.layers[later].role for later in self.following(position))
+        return next((role for role in roles if role not in ("adjust", "dropout", "pool")), None) == "norm"
+
+    def ends_branch(self, position: int) -> bool:
+        """Its output is added to another path, with no weights or activation in between."""
+        for later in self.following(position):
+            if self.layers[later].role == "sum" and len(self.feeding(later)) > 1:
+                return position not in self.on_main
+            if self.layers[later].role not in (*_PASSIVE, "sum"):
+                break
+        return False
+
+    @property
+    def judged(self) -> int:
+        """How many layers lie between an input and the loss."""
+        return sum(self.layers[position].from_input for position in self.live)
+
+    def weight_gradient(self, layer: Layer) -> float | None:
+        """The norm over a layer's weights, biases left out."""
+        own = [self.parameters[name] for name in layer.parameters if name in self.parameters]
+        norms = [p.grad_norm for p in own if p.grad_norm is not None and p.use.job not in ("bias", "shift")]
+        return math.hypot(*norms) if norms else None
+
+    def is_gate(self, position: int) -> bool:
+        """Its output only multiplies another signal."""
+        return all(child != self.end and self.layers[child].role == "product" for child in self.children[position])
+
+    def blame(self, position: int) -> str:
+        """The module whose weights set this layer's scale: the nearest with any, upstream."""
+        at = position
+        while not self.layers[at].parameters and (parents := self.feeding(at)):
+            at = parents[-1]
+        owner = self.layers[at if self.layers[at].parameters else position]
+        return owner.module or (owner.parameters[0] if owner.parameters else owner.name)
+
+    def matrix_at(self, position: int) -> Parameter | None:
+        """The nearest weight matrix at or before this layer."""
+        while True:
+            for name in reversed(self.layers[position].parameters):
+                if name in self.parameters and self.parameters[name].use.job in ("matrix", "recurrent", "embedding"):
+                    return self.parameters[name]
+            if not (parents := self.feeding(position)):
+                return None
+            position = parents[-1]
+
+    @cached_property
+    def matrices(self) -> list[Parameter]:
+        """Weights that mix features, in call order."""
+        mixers = [p for p in self.parameters.values() if p.use.job in ("matrix", "recurrent") and p.use.layer is not None]
+        return sorted(mixers, key=self.place)
+
+    @cached_property
+    def fresh_matrices(self) -> list[Parameter]:
+        return [p for p in self.matrices if not p.pretrained and p.name not in self.record.unfilled]
+
+    @cached_property
+    def peers(self) -> dict[str, list[Parameter]]:
+        """For each matrix, those of the same shape and role in every block, itself included."""
+        groups = defaultdict(list)
+        for matrix in self.matrices:
+            groups[role_of(matrix.name), matrix.shape, matrix.pretrained].append(matrix)
+        return {matrix.name: group for group in groups.values() for matrix in group}
+
+    def is_pretrained(self, position: int) -> bool:
+        """Loaded weights make this layer's output, so it need not look like a fresh one's."""
+        matrix = self.matrix_at(position) if self._any_pretrained else None
+        return matrix is not None and matrix.pretrained
+
+    def place(self, parameter: Parameter) -> int:
+        return parameter.use.layer or 0
+
+    @cached_property
+    def _any_pretrained(self) -> bool:
+        return any(parameter.pretrained for parameter in self.parameters.values())
+
+    def _adjusted(self, position: int) -> bool:
+        children = self.children[position]
+        return len(children) == 1 and children[0] != self.end and self.layers[children[0]].role == "adjust"
+
+    def _starts_at_input(self, position: int) -> bool:
+        while self.layers[position].role == "adjust" and self.feeding(position):
+            position = self.feeding(position)[0]
+        return not self.feeding(position)
+
+    def _post_dominators(self) -> list[int]:
+        """For each layer, the first that every route from it to the loss passes through."""
+        onward = [self.end] * (self.end + 1)
+        for position in sorted(self.live, reverse=True):
+            meeting, *others = self.children[position]
+            for other in others:
+                while meeting != other:
+                    meeting, other = (onward[meeting], other) if meeting < other else (meeting, onward[other])
+            onward[position] = meeting
+        return onward
+
+
+def role_of(name: str) -> str:
+    """A name without its block numbers. A later number, as in `3.mlp.0`, is a place within the block."""
+    first = _NUMBER.search(name)
+    if first is None:
+        return name
+    head, _, last = name.rpartition(".")[0].rpartition(".")
+    keep = len(head) if first.start() < len(head) and any(c.isalpha() for c in head[first.end() :] + last) else len(name)
+    return _NUMBER.sub("#", name[:keep]) + name[keep:]
