@@ -1,5 +1,6 @@
 """From the rules' hits to findings: ignores applied, symptoms put under their causes, one cause once."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -10,6 +11,9 @@ from initcheck.rules import RULES
 from initcheck.rules.base import RANK, Hit, Severity, Skipped
 from initcheck.settings import Ignore, Thresholds
 from initcheck.structure import Structure
+
+_MOST_REMEDIES = 12
+_PARAMETER = re.compile(r"(?<=get_parameter)\(('[\w.]+')\)")
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,24 @@ def _merged(group: _Group, hits: list[Hit]) -> Finding:
     message = lead.message + (f" (and {len(hits) - 1} more like it)" if len(hits) > 1 else "")
     return Finding(
         group.rule, "note" if group.ignored else lead.severity, where, message, lead.value, lead.limit,
-        lead.fix() if callable(lead.fix) else lead.fix, group.caused_by, group.ignored,
+        _remedy(hits), group.caused_by, group.ignored,
     )  # fmt: skip
+
+
+def _remedy(hits: list[Hit]) -> str:
+    """A line for each distinct remedy, as a loop where it applies to several parameters."""
+    fixes = [hit.fix() if callable(hit.fix) else hit.fix for hit in hits[:_MOST_REMEDIES]]
+    by_template: dict[str, list[str]] = {}
+    for fix in dict.fromkeys(fixes):
+        named = None if fix.startswith("for ") else _PARAMETER.search(fix)
+        by_template.setdefault(fix.replace(named[0], "(name)") if named else fix, []).append(named[1] if named else "")
+    lines = [
+        f"for name in [{', '.join(names)}]: {template}" if len(names) > 1 else template.replace("(name)", f"({names[0]})")
+        for template, names in by_template.items()
+    ]
+    if len(hits) > _MOST_REMEDIES or len(lines) > 3 or sum(map(len, lines)) > 240:
+        return fixes[0] if "#" in fixes[0] or len(set(fixes)) == 1 else f"{fixes[0]}  # and the others likewise"
+    return "\n".join(filter(None, lines))
 
 
 def _stale(ignore: Ignore) -> Finding:

@@ -28,6 +28,11 @@ Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "othe
 MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
 
 
+def called(name: str) -> str:
+    """A name for use in a sentence, where a bare number would read as a figure."""
+    return f"layer {name}" if name.replace(".", "").isdigit() else name
+
+
 class Profile(NamedTuple):
     """Figures from a sample of a layer's output."""
 
@@ -81,6 +86,20 @@ class Layer(NamedTuple):
     @property
     def rms(self) -> float:
         return math.hypot(self.mean, self.std)
+
+    @property
+    def label(self) -> str:
+        return "the output" if self.name == "output()" else called(self.name)
+
+    @property
+    def sets_scale(self) -> bool:
+        """Its output has the same size for any input that is not too small."""
+        return self.role == "norm" or self.traits.activation == "sin"
+
+    @property
+    def damps(self) -> bool:
+        """It shrinks values and gradients by design: by averaging, or through gates that start half shut."""
+        return self.role in ("pool", "attention") or self.traits.activation in ("lstm", "gru")
 
     @property
     def finite(self) -> bool:

@@ -7,9 +7,10 @@ path of its own, and ends where it joins another.
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from initcheck.record import MIXING, Layer, Parameter, Record
@@ -20,7 +21,7 @@ _NUMBER = re.compile(r"\d+")
 
 class Path(NamedTuple):
     layers: tuple[int, ...]
-    main: bool  # it starts at an input, not at a fork
+    main: bool  # it starts at an input, or is the only way from its weights to the loss
     plain: bool  # no branch joins it
 
 
@@ -66,11 +67,32 @@ class Structure:
             if not self._adjusted(position):
                 chains[number].append(position)
             arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
+        calls = Counter(name for position in self.live for name in self.layers[position].parameters)
+
+        def own_output(chain: list[int]) -> bool:
+            own = Counter(name for position in chain for name in self.layers[position].parameters)
+            return self.onward[chain[-1]] == self.end and all(calls[name] == count for name, count in own.items())
+
         return [
-            Path(tuple(chain), self._starts_at_input(chain[0]), all(len(self.feeding(p)) < 2 for p in chain))
+            Path(
+                tuple(chain),
+                main=self._starts_at_input(chain[0]) or own_output(chain),
+                plain=all(len(self.feeding(position)) < 2 for position in chain),
+            )
             for chain in chains
             if chain
         ]
+
+    def steps(self, path: Path) -> Iterator[tuple[int, int]]:
+        """Each layer of a path after the one before it, from the fork where the path begins."""
+        first = path.layers[0]
+        fork = [] if self._starts_at_input(first) else self.feeding(first)[-1:]
+        return pairwise((*fork, *path.layers))
+
+    @cached_property
+    def junctions(self) -> set[int]:
+        """Layers where the paths of different inputs meet. Either may be the weaker one there."""
+        return {self.onward[path.layers[-1]] for path in self.main_paths}
 
     @cached_property
     def main_paths(self) -> list[Path]:
@@ -95,7 +117,9 @@ class Structure:
             mixed_later[position] = any(mixed_later[c] or self.layers[c].role in MIXING for c in children)
         last = {p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)}
         for position in sorted(self.live):
-            if not mixed_later[position] and any(parent in last for parent in self.layers[position].parents):
+            parents = self.feeding(position)
+            side_by_side = len(parents) > 1 and self.on_main.isdisjoint(parents)  # as a head and its adapter are
+            if not mixed_later[position] and (side_by_side or not last.isdisjoint(parents)):
                 last.add(position)
         return last
 
@@ -105,12 +129,12 @@ class Structure:
         found: list[Layer | None] = [None] * (self.end + 1)
         for position in range(self.end - 1, -1, -1):
             after = self.onward[position]
-            found[position] = self.layers[after] if after < self.end and self.layers[after].role == "norm" else found[after]
+            found[position] = self.layers[after] if after < self.end and self.layers[after].sets_scale else found[after]
         return found
 
     def scale_is_removed(self, position: int) -> bool:
         norm = self.next_norm[position]
-        return norm is not None and self.layers[position].rms ** 2 > norm.traits.epsilon
+        return norm is not None and self.layers[position].rms ** 2 > norm.traits.epsilon / 4
 
     def following(self, position: int) -> Iterator[int]:
         """The layers after this one, for as long as there is just one."""
@@ -127,19 +151,25 @@ class Structure:
         roles = (self.layers[later].role for later in self.following(position))
         return next((role for role in roles if role not in ("adjust", "dropout", "pool")), None) == "norm"
 
-    def ends_branch(self, position: int) -> bool:
+    def ends_branch(self, position: int, *, past_activations: bool = False) -> bool:
         """Its output is added to another path, with no weights or activation in between."""
-        for later in self.following(position):
-            if self.layers[later].role == "sum" and len(self.feeding(later)) > 1:
-                return position not in self.on_main
-            if self.layers[later].role not in (*_PASSIVE, "sum"):
+        if position in self.on_main:
+            return False
+        while (position := self.onward[position]) != self.end:
+            role = self.layers[position].role
+            if role == "sum" and len(self.feeding(position)) > 1:
+                return True
+            if role not in (*_PASSIVE, "sum") and not (past_activations and role == "activation"):
                 break
         return False
 
     @property
     def judged(self) -> int:
-        """How many layers lie between an input and the loss."""
-        return sum(self.layers[position].from_input for position in self.live)
+        """How many of the listed layers feed the loss. One that only passes values on counts with its source."""
+        return sum(
+            position in self.live or (layer.role == "aside" and not self.live.isdisjoint(layer.parents))
+            for position, layer in enumerate(self.layers)
+        )
 
     def weight_gradient(self, layer: Layer) -> float | None:
         """The norm over a layer's weights, biases left out."""

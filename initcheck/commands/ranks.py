@@ -20,8 +20,8 @@ from initcheck.commands import output
 from initcheck.commands.run import Checks, Display, check_target, present
 from initcheck.commands.session import Session
 from initcheck.errors import InitcheckError, describe
-from initcheck.report.report import Report
 from initcheck.report.lines import error_lines
+from initcheck.report.report import Report
 
 
 def run_on_ranks(targets: Sequence[str], session: Session, checks: Checks, display: Display) -> NoReturn:

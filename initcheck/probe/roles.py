@@ -184,6 +184,13 @@ def _follows_weight(call: Call, graph: Graph) -> bool:
     return tag.exact and graph.nodes[tag.parents[0]].role in ("weight", "embedding", "adjust")
 
 
+def _sine(call: Call, graph: Graph) -> Meaning:
+    """An activation after a weight layer; elsewhere part of a position code."""
+    if _follows_weight(call, graph):
+        return Meaning("activation", Traits("sin", epsilon=1.0))
+    return Meaning(linear=False)
+
+
 def _sum(call: Call, graph: Graph) -> Meaning:
     flowing = call.flowing
     if len(flowing) == 2:
@@ -230,6 +237,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     (ops.DROPOUTS, _dropout),
     (ops.REDUCTIONS, _reduction),
     (ops.ROOTS | {"pow"}, _root),
+    ({"sin"}, _sine),
     (ops.SUMS, _sum),
     (ops.PRODUCTS, _product),
 ]

@@ -168,7 +168,7 @@ class Tracer(TorchFunctionMode):
             role = None
         elif frame is None or (within_attention and role in ("sum", "product", "gain", "dropout", "pool")):
             role = None
-        if role and floats_in(output):
+        if role and output.ndim and floats_in(output):
             node = graph.add(
                 output, source, module=self._here, op=call.op, role=role, parameters=source.parameters,
                 traits=meaning.traits,
@@ -219,7 +219,7 @@ class Tracer(TorchFunctionMode):
         graph, module = self.graph, frame.module
         tag = graph.tag_of(output)
         leaf = not module._modules or set(module._modules) == {"parametrizations"}
-        if tag is None and leaf:
+        if tag is None and leaf and output.grad_fn is not None:  # made by code that a function mode cannot see
             tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
         if tag is None or not (frame.name or leaf):
             return

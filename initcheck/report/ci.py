@@ -54,7 +54,7 @@ def github(report: Report, *, strict: bool) -> str:
         lines = [cause.message, f"at: {some(cause.where)} in {report.title}"]
         lines += [f"hence {symptom.rule}: {symptom.message}" for symptom in report.symptoms(cause)]
         place = (_origin(report, cause) or spec) | {"title": f"initcheck {cause.rule}"}
-        commands.append(_command("error" if strict else _LEVELS[cause.severity], place, [*lines, f"fix: {cause.fix}"]))
+        commands.append(_command("error" if strict else _LEVELS[cause.severity], place, [*lines, *f"fix: {cause.fix}".splitlines()]))
     return "".join(commands)
 
 

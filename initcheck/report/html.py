@@ -76,7 +76,7 @@ def _cause(cause: Finding, symptoms: list[Finding]) -> Iterator[str]:
     yield f"<dt>why</dt><dd>{_text(RULES[cause.rule].why)}</dd>"
     if symptoms:
         yield f"<dt>hence</dt><dd>{'<br>'.join(f'<b>{s.rule}</b>: {_text(s.message)}' for s in symptoms)}</dd>"
-    yield f"<dt>fix</dt><dd><code>{_text(cause.fix)}</code></dd></dl></section>"
+    yield f"<dt>fix</dt><dd><code>{'<br>'.join(map(_text, cause.fix.splitlines()))}</code></dd></dl></section>"
 
 
 def _table(report: Report, model: Structure) -> Iterator[str]:

@@ -53,7 +53,9 @@ def finding_lines(finding: Finding, symptoms: Sequence[Finding] = (), *, verbose
         lines += _detail("" if number else "hence", f"{symptom.rule}: {symptom.message}")
     if len(symptoms) > 3 and not verbose:
         lines += _detail("", f"and {', '.join(dict.fromkeys(symptom.rule for symptom in symptoms[3:]))}")
-    return lines + (_detail("fix", finding.fix, "green") if finding.fix else [])
+    for number, fix in enumerate(finding.fix.splitlines()):
+        lines += _detail("" if number else "fix", fix, "green")
+    return lines
 
 
 def summary_lines(reports: Sequence[Report]) -> list[Text]:

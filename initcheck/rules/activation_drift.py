@@ -18,7 +18,7 @@ from initcheck.rules.base import (
 from initcheck.settings import Thresholds
 from initcheck.structure import Path, Structure
 
-_COMPARED = ("weight", "sum", "recurrent")
+_COMPARED = ("weight", "adjust", "sum", "recurrent")
 
 
 @rule(explains=SYMPTOMS - {"activation-jump"})
@@ -53,12 +53,12 @@ def _stretches(model: Structure, path: Path) -> Iterator[list[tuple[int, float]]
     pooled = 1.0
     for source, position in pairwise((path.layers[0], *path.layers)):
         layer = model.layers[position]
-        if layer.role == "norm":
+        if layer.sets_scale or position in model.junctions or (layer.role == "sum" and layer.bent):
             yield stretch
             stretch = []
-        elif layer.role == "pool" and layer.std > 0 and model.layers[source].rms > 0:
-            pooled *= layer.rms / model.layers[source].rms
-        elif layer.role in (*_COMPARED, "adjust") and position not in model.heads and layer.finite:
+        elif layer.damps and layer.std > 0 and model.layers[source].rms > 0:
+            pooled *= min(1.0, layer.rms / model.layers[source].rms)
+        elif layer.role in _COMPARED and position not in model.heads and layer.finite:
             stretch.append((position, layer.std / pooled))
     yield stretch
 
@@ -75,7 +75,7 @@ def _along(model: Structure, stretch: list[tuple[int, float]], limits: Threshold
     additions = sum(model.layers[position].role == "sum" for position in between)
     start, end = model.layers[first], model.layers[last]
     message = (
-        f"the std {times(change, 'grows', 'shrinks')} from {start.name} to {end.name}, "
+        f"the std {times(change, 'grows', 'shrinks')} from {start.label} to {end.label}, "
         f"{number(start.std)} to {number(end.std)}"
     )
     severity: Severity = "fail" if factor(change) > limits.activation_drift else "warn"
@@ -112,6 +112,6 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         run = [p for p in reversed(run) if model.layers[p].role == "weight"]
         start_layer, end = model.layers[origin[worst[1]][0]], model.layers[worst[1]]
         change_text = times(end.std / start_layer.std, "grows", "shrinks")
-        message = f"the std {change_text} from {start_layer.name} to {end.name}, while a skip hides that from the output"
+        message = f"the std {change_text} from {start_layer.label} to {end.label}, while a skip hides that from the output"
         fix = partial(remedy.mend_depth, model, run)
         yield Hit("warn", tuple(map(model.blame, run)), message, worst[0], limits.activation_drift, fix, worst[1], "branch")

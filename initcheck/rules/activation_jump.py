@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 
 from initcheck.record import MIXING
 from initcheck.rules import remedy
@@ -33,18 +32,18 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Redraw the layer's weights for its fan-in.
 
     ## When it is fine
-    These get a note: a scale that a later norm removes, unless it nears that norm's epsilon; pooling;
-    a small head; a first layer or a norm that brings its input to unit size. One drop on a residual
+    These get a note: a scale that a later norm removes, unless it nears that norm's epsilon; pooling
+    and LSTM gates; a small head; a first layer or a norm that brings its input to unit size. One drop on a residual
     stream does not compound, and only warns.
     """
     needs_forward(model)
     for path in model.main_paths:
-        for source, position in pairwise(path.layers):
+        for source, position in model.steps(path):
             before, layer = model.layers[source], model.layers[position]
             change = ratio(layer.std, before.std)
-            if not factor(change) > limits.activation_jump or layer.role == "norm" and 0.1 < layer.std < 10:
+            if not factor(change) > limits.activation_jump or (layer.sets_scale and 0.1 < layer.std < 10):
                 continue
-            message = f"the std {times(change, 'rises', 'falls')} at {layer.name}, from {number(before.std)} to {number(layer.std)}"
+            message = f"the std {times(change, 'rises', 'falls')} at {layer.label}, from {number(before.std)} to {number(layer.std)}"
             excuse = _excuse(model, source, position, change)
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
             severity: Severity = "note" if excuse else "warn" if lone_drop else "fail"
@@ -56,13 +55,15 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
 def _excuse(model: Structure, source: int, position: int, change: float) -> str | None:
     before, layer = model.layers[source], model.layers[position]
-    if change < 1 and layer.role in ("pool", "attention"):
-        return "averaging shrinks it by design"
-    if change < 1 and position in model.heads:
-        return "a small head is fine"
+    if change < 1 and layer.damps and layer.std > 0:
+        return f"{'gates shrink' if layer.role == 'recurrent' else 'averaging shrinks'} it by design"
+    if position in model.heads and (change < 1 or layer.role not in ("weight", "adjust")):
+        return "a small head is fine" if change < 1 else "the loss judges the output's scale"
+    if position in model.junctions and layer.std < 10:
+        return "another input joins there"
     if model.scale_is_removed(position):
         return "a later norm removes the scale"
-    if 0.1 < layer.std < 10 and (before.role in ("input", "embedding", "pool") or layer.role == "recurrent"):
+    if 0.1 < layer.std < 10 and (before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")):
         return "that brings it to unit size"
     if model.is_pretrained(position):
         return "the weights are pretrained"

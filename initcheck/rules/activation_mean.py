@@ -14,6 +14,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _SIZE = 0.5  # a smaller mean leaves every activation on its working range
+_ANY_OFFSET = ("softplus", "softmax", "log_softmax", "sin")
 
 
 @rule(explains=SYMPTOMS)
@@ -38,11 +39,12 @@ def activation_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if layer.role != "activation" or len(layer.parents) != 1 or model.is_gate(position):
             continue
         given = model.layers[layer.parents[0]]
+        # Pooled values and a residual stream that has been through a ReLU are positive anyway.
+        if given.role in ("input", "pool", "sum") or layer.bent or layer.traits.activation in _ANY_OFFSET:
+            continue
         if abs(given.mean) > max(_SIZE, limits.activation_mean * given.std) and not model.is_pretrained(position):
-            if layer.traits.activation in ("softplus", "softmax", "log_softmax") or layer.bent or given.role == "input":
-                continue
-            message = f"{layer.name} gets values with mean {number(given.mean)} and std {number(given.std)}"
+            message = f"{layer.label} gets values with mean {number(given.mean)} and std {number(given.std)}"
             yield Hit(
                 "warn", (model.blame(position),), message, ratio(abs(given.mean), given.std), limits.activation_mean,
-                partial(remedy.mend_layer, model, position), layer.parents[0],
+                partial(remedy.mend_layer, model, position), position,
             )  # fmt: skip

@@ -79,7 +79,7 @@ SYMPTOMS = frozenset(
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e5 else f"{value:.3g}" if abs(value) >= 1 else f"{value:.2g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e5 else f"{value:.3g}" if 1 <= abs(value) < 100 else f"{value:.2g}"
 
 
 def ratio(top: float, bottom: float) -> float:
@@ -92,7 +92,7 @@ def factor(change: float) -> float:
 
 
 def times(change: float, up: str, down: str) -> str:
-    return "falls to 0" if change == 0 else f"{up if change >= 1 else down} {number(factor(change))}x"
+    return "vanishes" if change == 0 else f"{up if change >= 1 else down} {number(factor(change))}x"
 
 
 def needs_forward(model: Structure) -> None:

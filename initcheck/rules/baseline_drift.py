@@ -103,7 +103,7 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
         own = max(least - moved[-1], moved[-1] - most)
         units = min([layer.units, *(layers[parent].units for parent in layer.parents if layers[parent].role != "input")])
         if units >= _FEWEST and own > 0.1 + _EVIDENCE * _scatter(layer) / math.sqrt(units):
-            message = f"the output of {layer.name} has RMS {number(layer.rms)}, and had {number(size)} in the baseline"
+            message = f"the output of {layer.label} has RMS {number(layer.rms)}, and had {number(size)} in the baseline"
             yield Hit("fail", (layer.module or layer.name,), message, layer.rms, size, _FIX, kind="layer")
 
 

@@ -16,7 +16,7 @@ _EVIDENCE = 3.5  # standard errors
 _ALL = 0.98
 
 
-@rule(explains=SYMPTOMS - {"activation-mean"})
+@rule(explains=SYMPTOMS)
 def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """A ReLU's output is over 80% zeros.
 
@@ -49,7 +49,7 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         by_chance = limits.dead_relu > 0.5 and (zeros - 0.5) * 2 * math.sqrt(layer.units) < _EVIDENCE
         if by_chance and not main:
             continue
-        message = f"{zeros:.0%} of the output of {layer.name} is zero, and {layer.profile.dead:.0%} of its units never fire"
+        message = f"{zeros:.0%} of the output of {layer.label} is zero, and {layer.profile.dead:.0%} of its units never fire"
         fix = "F.softplus(x)  # in place of the last ReLU" if position in model.heads else partial(remedy.mend_layer, model, position)
         where = (model.blame(position), *([layer.name] if layer.name == layer.module else []))
         yield Hit("warn" if by_chance and zeros < _ALL else "fail", where, message, zeros, limits.dead_relu, fix, position)

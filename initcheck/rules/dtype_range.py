@@ -38,9 +38,9 @@ def dtype_range(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             value, limit, problem = peak, _FLOAT16_MAX / _HEADROOM, "near the largest"
         elif layer.dtype == "float16" and 0 < layer.rms < _FLOAT16_TINY and position in model.on_main:
             value, limit, problem = layer.rms, _FLOAT16_TINY, "under the smallest precise"
-        elif layer.rms > _LARGEST_RMS:
+        elif layer.rms > _LARGEST_RMS and layer.role != "sum":  # a running maximum starts from such a value
             value, limit, problem = layer.rms, _LARGEST_RMS, "too large to square as a"
         else:
             continue
-        message = f"{layer.name} has values of {number(value)}, {problem} {layer.dtype}"
+        message = f"{layer.label} has values of {number(value)}, {problem} {layer.dtype}"
         yield Hit("warn", (model.blame(position),), message, value, limit, partial(remedy.mend_layer, model, position), position)

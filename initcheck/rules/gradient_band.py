@@ -44,7 +44,7 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         compared = True
         (low, least), (high, most) = min(along, key=lambda pair: pair[1]), max(along, key=lambda pair: pair[1])
         if (spread := ratio(most, least)) > limit:
-            message = f"the gradient at {model.layers[high].name} is {number(spread)}x that at {model.layers[low].name}"
+            message = f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
             where = (model.blame(low), model.blame(high))
             if path.plain and not model.is_pretrained(low):
                 yield Hit("warn", where, message, spread, limit, partial(remedy.mend_depth, model, sorted((low, high))), min(low, high))

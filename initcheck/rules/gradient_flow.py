@@ -16,6 +16,9 @@ from initcheck.rules.gradients import gradient_along
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
+_DEEP_BRANCH = 4  # layers; a shorter branch is one unit, such as attention
+_CONVOLUTION_LEEWAY = 10
+
 
 @rule(explains={"gradient-band", "unstable-steps"}, anywhere=True)
 def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
@@ -24,7 +27,7 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The norm of the activations' gradient at the first hidden layer of the main path against the last:
     100x either way fails (`gradient_flow`). Weight gradients alone would miss it: in a ReLU stack their
-    ratio is the same at every scale. Inside a branch it warns.
+    ratio is the same at every scale. Inside a deep branch it warns.
 
     ## Why it matters
     No one learning rate suits both ends: the first layers stand still, or blow up.
@@ -34,7 +37,8 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     scale: add skips, or start each branch's last norm at zero.
 
     ## When it is fine
-    Growth across residual blocks with BatchNorm is survivable, and only warns.
+    Growth across residual blocks with BatchNorm is survivable, and only warns. So does up to
+    1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers.
     """
     needs_forward(model)
     needs_gradients(model)
@@ -42,11 +46,11 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     for path in model.paths:
         along = gradient_along(model, path)
         measured |= len(along) > 1
-        if len(along) < 2 or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow:
+        if len(along) < (2 if path.main else _DEEP_BRANCH) or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow:
             continue
         positions = [position for position, _ in along]
         first, last = model.layers[positions[0]], model.layers[positions[-1]]
-        message = f"the gradient {times(change, 'grows', 'shrinks')} on its way back from {last.name} to {first.name}"
+        message = f"the gradient {times(change, 'grows', 'shrinks')} on its way back from {last.label} to {first.label}"
         severity: Severity = "fail" if path.main else "warn"
         fix = remedy.mend_depth(model, positions)
         batch_norms = [p for p in range(positions[0], positions[-1]) if model.layers[p].traits.over_batch]
@@ -56,6 +60,12 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
             if gains := remedy.last_batch_norms(model):
                 fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
+        elif _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow:
+            severity, message = "warn", f"{message}, as BatchNorm makes it do"
         yield Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limits.gradient_flow, fix, positions[0])
     if not measured:
         raise Skipped("no path has two hidden layers with a gradient")
+
+
+def _is_convolutional(model: Structure, batch_norms: list[int]) -> bool:
+    return sum(len(model.layers[position].shape) > 2 for position in batch_norms) > len(batch_norms) / 2

@@ -6,7 +6,7 @@ from initcheck.structure import Path, Structure
 
 
 def gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
-    """Hidden layers and the norms of their outputs' gradients, with pooling's share left out.
+    """Hidden layers and the norms of their outputs' gradients, less what pooling and gates take by design.
 
     Where a norm removes a layer's scale it divides the gradient by that scale, so the two are multiplied.
     """
@@ -16,9 +16,16 @@ def gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
         layer, before = model.layers[position], model.layers[source]
         if not layer.grad_norm or position in model.heads:
             continue
-        if layer.role == "pool" and before.grad_norm:
-            pooled *= layer.grad_norm / before.grad_norm
-        elif layer.role in ("weight", "sum", "recurrent", "adjust", "embedding"):
-            scale = layer.rms if model.next_norm[position] or layer.role == "embedding" else 1.0
-            found.append((position, layer.grad_norm * scale / pooled))
+        if (layer.damps or position in model.junctions) and before.grad_norm:
+            pooled *= max(1.0, layer.grad_norm / before.grad_norm)
+        if layer.role in ("weight", "sum", "recurrent", "adjust", "embedding") and not _awaits_positions(model, position):
+            found.append((position, layer.grad_norm * (layer.rms if model.next_norm[position] else 1.0) / pooled))
     return found
+
+
+def _awaits_positions(model: Structure, position: int) -> bool:
+    """A lookup that is added to something else has not yet the stream's scale."""
+    if model.layers[position].role not in ("embedding", "adjust") or (after := model.onward[position]) == model.end:
+        return False
+    matrix = model.matrix_at(position)
+    return matrix is not None and matrix.use.job == "embedding" and model.layers[after].role == "sum"

@@ -32,7 +32,7 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         while broken := [parent for parent in layers[position].parents if not layers[parent].finite]:
             position = broken[0]
         layer = layers[position]
-        message = f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.name} ({layer.dtype})"
+        message = f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.label} ({layer.dtype})"
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
         yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position)
@@ -51,7 +51,7 @@ def _born_backward(model: Structure, broken_weights: list[str]) -> Hit:
         name, where = broken_weights[-1], (broken_weights[-1],)
     else:  # the last layer with a bad gradient got it from what reads its output
         readers = [layers[child] for child in model.children[broken[-1]] if child != model.end]
-        name = readers[0].name if readers else "the loss"
+        name = readers[0].label if readers else "the loss"
         where = (*(reader.module for reader in readers[:1] if reader.module), model.blame(broken[-1]))  # type: ignore[assignment]
     message = f"the forward pass is finite, but the gradient turns NaN or Inf on its way back through {name}"
     return Hit("fail", where, message, fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0", at=model.end)

@@ -45,14 +45,14 @@ def norm_gain(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             if parameter.rms > 0:
                 yield Hit("note", (name,), f"{name} starts at size {size}, not 0", parameter.rms, at=position, kind=job)
         elif parameter.rms < _NEAR_ZERO:
-            if layer.signal < 2 * _NEAR_ZERO and not (model.ends_branch(position) or position in model.heads):
-                if layer.std < 2 * _NEAR_ZERO or not _offset_from_one(layer):
-                    message = f"{name} has size {size} and ends no residual branch, so little gets past this norm"
-                    yield Hit("fail", (name,), message, parameter.rms, _NEAR_ZERO, f"nn.init.ones_({remedy.tensor(name)})", position)
+            gate = model.ends_branch(position, past_activations=name in model.record.gates) or position in model.heads
+            if not gate and not _offset_from_one(layer):
+                message = f"{name} has size {size} and ends no residual branch, so little gets past this norm"
+                yield Hit("fail", (name,), message, parameter.rms, _NEAR_ZERO, f"nn.init.ones_({remedy.tensor(name)})", position)
         elif (parameter.mean, parameter.std) != (1, 0):
             yield Hit("note", (name,), f"{name} starts at size {size}, not all 1", parameter.rms, at=position, kind=job)
 
 
 def _offset_from_one(layer: Layer) -> bool:
-    """Some norms store the gain minus 1. With no shift, only that gives an output of unit size."""
-    return len(layer.parameters) == 1 or 0.9 < layer.std < 1.1
+    """Some norms store the gain minus 1. Their output is not small."""
+    return layer.std > 2 * _NEAR_ZERO and (len(layer.parameters) == 1 or layer.signal > _NEAR_ZERO or layer.std > 0.9)

@@ -27,7 +27,7 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     Each weight on the main path that feeds an activation with no norm in between, against the gain that
-    activation needs. It warns when the misfits multiply to 3x, and is a note below that.
+    activation needs. It warns when two or more misfits multiply to 3x, and is a note below that.
 
     ## Why it matters
     The error compounds. PyTorch's default is 0.41 of what ReLU needs, which leaves 1e-4 after 10 layers.
@@ -57,6 +57,6 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 f"after it: a fan-in of {matrix.use.fan_in:g} calls for {number(wanted)}"
             )
             yield Hit(
-                "warn" if compounded > _COMPOUNDED else "note", (matrix.name,), message, compounded, _COMPOUNDED,
+                "warn" if compounded > _COMPOUNDED and len(found) > 1 else "note", (matrix.name,), message, compounded, _COMPOUNDED,
                 partial(remedy.redraw, model, matrix), model.place(matrix), str(too_large),
             )  # fmt: skip

@@ -40,7 +40,7 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if left < 20 * limits.signal and not model.is_pretrained(position):
             fading = [at for (_, before), (at, share) in pairwise(kept) if share < 0.7 * before] or [position]
             layer = model.layers[position]
-            message = f"only {number(left)} of what reaches {layer.name} depends on the input"
+            message = f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
             fails = left < limits.signal and model.onward[path.layers[-1]] == model.end
             yield Hit(
                 "fail" if fails else "warn", tuple(map(model.blame, fading)), message, left,
@@ -59,7 +59,7 @@ def kept_along(model: Structure, path: Path) -> list[tuple[int, float]]:
         share = layer.signal / layer.rms if layer.rms else 0.0
         if not kept:
             expected = share
-        elif layer.role == "pool" and share > 0 and kept[-1][1] > 0:
+        elif (layer.role == "pool" or position in model.junctions) and share > 0 and kept[-1][1] > 0:
             expected = share / kept[-1][1]
         kept.append((position, share / expected if expected else 1.0))
     return kept or [(path.layers[0], 1.0)]

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from initcheck.record import called
 from initcheck.rules.base import (
     Hit,
     rule,
@@ -32,5 +33,5 @@ def squashed_logits(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     layer = model.layers[position]
     if layer.role == "activation" and layer.traits.activation in _SQUASHING:
         name, head = layer.traits.activation, model.blame(position)
-        message = f"the scores of {head} pass through {name} before {loss.kind}, which expects raw logits"
+        message = f"the scores of {called(head)} pass through {name} before {loss.kind}, which expects raw logits"
         yield Hit("warn", (head, *filter(None, [layer.module])), message, fix=f"return logits  # without the {name}")

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from initcheck.record import called
 from initcheck.rules import remedy
 from initcheck.rules.base import (
     SYMPTOMS,
@@ -40,9 +41,9 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if free and not stuck:
             continue
         if matrix.constant:
-            message = f"every weight of {matrix.module} is {number(matrix.mean)}, so all its units compute the same"
+            message = f"every weight of {called(matrix.module)} is {number(matrix.mean)}, so all its units compute the same"
         else:
-            message = f"{matrix.clones:.0%} of the units of {matrix.module} are copies of another"
+            message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
         fails = stuck or (matrix.clones > 0.9 and position in model.on_main)
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)

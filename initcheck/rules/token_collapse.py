@@ -35,7 +35,7 @@ def token_collapse(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if alike and alike[-1] == sequences[-1] and _cosine(model.layers[sequences[0]]) < _COSINE:
             if not model.is_pretrained(alike[-1]):
                 cosine = _cosine(model.layers[alike[-1]])
-                message = f"from {model.layers[alike[0]].name} on the tokens are alike, and end with cosine {cosine:.4f}"
+                message = f"from {model.layers[alike[0]].label} on the tokens are alike, and end with cosine {cosine:.4f}"
                 fix = partial(remedy.mend_depth, model, alike)
                 yield Hit("warn", tuple(map(model.blame, alike)), message, cosine, _COSINE, fix, alike[0])
 

@@ -37,7 +37,7 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Redraw the matrix at the size that the activation after it calls for.
 
     ## When it is fine
-    A small head or end of a residual branch, and weights that are normalized or rescaled when used.
+    A small head, gate or end of a residual branch, and weights that are normalized or rescaled when used.
     """
     judged = [p for p in model.fresh_matrices if p.use.direct and p.std > 0 and not _rescaled(model, p)]
     hits = [hit for matrix in judged if (hit := _for_fans(model, matrix))]
@@ -71,7 +71,7 @@ def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     low, high = (matrix.rms * math.sqrt(fan) for fan in sorted((use.fan_in, use.fan_out)))
     if low > _LARGEST_GAIN:
         kind, value, limit = "large", low, _LARGEST_GAIN
-    elif high < _SMALLEST_GAIN and position not in model.heads and not model.ends_branch(position):
+    elif high < _SMALLEST_GAIN and not (position in model.heads or model.ends_branch(position) or model.is_gate(position)):
         kind, value, limit = "small", high, _SMALLEST_GAIN
     else:
         return None
