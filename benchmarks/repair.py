@@ -1,6 +1,6 @@
 """Does a start learn after `fix`, does `fix` ever do harm, and what does it cost?
 
-    python benchmarks/repair.py [broken] [healthy] [published] [cost]
+python benchmarks/repair.py [broken] [healthy] [published] [cost]
 """
 
 import sys
@@ -52,11 +52,21 @@ def cost():
 
     for activation in (nn.ReLU, nn.GELU, nn.Tanh, nn.Sigmoid):
         for depth in (8, 100, 1000):
-            ratios = [seconds(initcheck.fix, depth, activation) / seconds(initcheck.check, depth, activation) for _ in range(3)]
-            print(f"fix over check, {depth} layers of {activation.__name__}: {median(ratios):.1f}", flush=True)
+            ratios = [
+                seconds(initcheck.fix, depth, activation) / seconds(initcheck.check, depth, activation)
+                for _ in range(3)
+            ]
+            print(
+                f"fix over check, {depth} layers of {activation.__name__}: {median(ratios):.1f}", flush=True
+            )
 
 
-PARTS = {"broken": lambda: learning("fail"), "healthy": lambda: learning("ok"), "published": published, "cost": cost}
+PARTS = {
+    "broken": lambda: learning("fail"),
+    "healthy": lambda: learning("ok"),
+    "published": published,
+    "cost": cost,
+}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

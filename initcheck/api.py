@@ -68,12 +68,16 @@ def check(
     seen = Build()
     if not isinstance(model, nn.Module):
         if not callable(model):
-            raise InitcheckError(f"check takes a model or a function that builds one, not a {type(model).__name__}")
+            raise InitcheckError(
+                f"check takes a model or a function that builds one, not a {type(model).__name__}"
+            )
         model, seen = building.watched(model, options.get("seed", 0))
     return examine(_case(model, seen, inputs, targets, loss, options), steps=steps, baseline=stored)
 
 
-def fix(model: nn.Module, inputs: Any, targets: Any = None, loss: Loss = None, **options: Unpack[Options]) -> Recipe:
+def fix(
+    model: nn.Module, inputs: Any, targets: Any = None, loss: Loss = None, **options: Unpack[Options]
+) -> Recipe:
     """Repairs the model in place. Frozen and pretrained weights, and a model with no finding, stay as they are."""
     if not isinstance(model, nn.Module):
         raise InitcheckError(f"fix repairs a built model in place, and got a {type(model).__name__}")
@@ -95,7 +99,11 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
     inner, seed, step = unwrapped(model), options.get("seed", 0), options.get("step")
     from_loader = data.is_loader(inputs)
     if step is None and loss is None and hasattr(inner, "configure_optimizers"):  # a Lightning module
-        step = "training_step" if from_loader or targets is not None or "forward" not in _own_methods(inner) else None
+        step = (
+            "training_step"
+            if from_loader or targets is not None or "forward" not in _own_methods(inner)
+            else None
+        )
     if from_loader:
         with seeded(seed, torch.device("cpu")):
             batch = data.first_batch(inputs)
@@ -103,7 +111,11 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
         targets = found if targets is None else targets
     else:
         inputs = data.as_tensors(inputs)
-        args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+        args, kwargs = (
+            ((), dict(inputs))
+            if isinstance(inputs, Mapping)
+            else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+        )
     task = Task(
         args, kwargs, data.as_tensors(targets), _validated(LossSpec, loss, "loss").name if isinstance(loss, str) else loss,
         step=method_step(inner, step) if isinstance(step, str) else step, expected=options.get("expected"),
@@ -120,7 +132,12 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
 
 def _own_methods(model: nn.Module) -> set[str]:
     libraries = ("torch", "lightning", "pytorch_lightning")
-    return {name for kind in type(model).__mro__ if kind.__module__.partition(".")[0] not in libraries for name in vars(kind)}
+    return {
+        name
+        for kind in type(model).__mro__
+        if kind.__module__.partition(".")[0] not in libraries
+        for name in vars(kind)
+    }
 
 
 def _validated(kind: type[BaseModel], value: Any, what: str) -> Any:

@@ -32,20 +32,31 @@ ViewFormat = StrEnum("ViewFormat", "text json html")
 PlainFormat = StrEnum("PlainFormat", "text json")
 Colour = StrEnum("Colour", "auto always never")
 
-_TARGET = "A spec file, FILE.py:NAME, MODULE:NAME, timm:NAME, hf:NAME, or a transformers folder or config.json."
+_TARGET = (
+    "A spec file, FILE.py:NAME, MODULE:NAME, timm:NAME, hf:NAME, or a transformers folder or config.json."
+)
 Target = Annotated[str, Argument(metavar="SPEC", help=_TARGET)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:N or mps.")]
 Seed = Annotated[int | None, Option(min=0, metavar="N", help="Overrides the spec's seed.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Sets a spec value, as in model.args.depth=12.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Sets a spec value, as in model.args.depth=12."),
+]
 Shape = Annotated[str | None, Option("--input", metavar="SHAPE", help="One sample's shape, as in 3x224x224.")]
 Tokens = Annotated[int | None, Option(min=1, metavar="N", help="The input holds token ids below N.")]
 Loss = Annotated[str | None, Option(help="cross_entropy, mse, bce_with_logits or FILE.py:FUNCTION.")]
-Data = Annotated[str | None, Option(metavar="FILE", help="A real batch: .npz, .pt, .safetensors or FILE.py:FUNCTION.")]
+Data = Annotated[
+    str | None, Option(metavar="FILE", help="A real batch: .npz, .pt, .safetensors or FILE.py:FUNCTION.")
+]
 Steps = Annotated[int, Option(min=0, max=100_000, metavar="N", help="Also take N optimizer steps.")]
 Strict = Annotated[bool, Option("--strict", help="Warnings fail too.")]
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every layer, library warnings and tracebacks.")]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Show every layer, library warnings and tracebacks.")
+]
 Colours = Annotated[Colour, Option("--color", help="When to use colour.")]
-ReportFile = Annotated[Path | None, Option("--output", "-o", help="Write the report here, and print the text.")]
+ReportFile = Annotated[
+    Path | None, Option("--output", "-o", help="Write the report here, and print the text.")
+]
 
 
 def _version(asked: bool) -> None:
@@ -57,7 +68,11 @@ def _version(asked: bool) -> None:
 
 
 @app.callback()
-def _root(version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False) -> None:
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     pass
 
 
@@ -66,7 +81,9 @@ def run(
     specs: Annotated[list[str], Argument(metavar="SPEC...", help=_TARGET)],
     device: Device = "cpu",
     seed: Seed = None,
-    seeds: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Check N seeds and count each finding.")] = 1,
+    seeds: Annotated[
+        int, Option(min=1, max=10_000, metavar="N", help="Check N seeds and count each finding.")
+    ] = 1,
     strict: Strict = False,
     steps: Steps = 0,
     settings: Settings = None,
@@ -77,7 +94,9 @@ def run(
     batch: Annotated[int | None, Option(min=1, metavar="N", help="Samples in the batch.")] = None,
     dtype: Annotated[str | None, Option(help="Cast the model and inputs: float16, bfloat16, ...")] = None,
     autocast: Annotated[str | None, Option(help="Run under autocast: float16 or bfloat16.")] = None,
-    pretrained: Annotated[bool, Option("--pretrained", help="Load the weights of a timm: or hf: model.")] = False,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Load the weights of a timm: or hf: model.")
+    ] = False,
     checkpoint: Annotated[Path | None, Option(help="Load these weights first.")] = None,
     baseline: Annotated[Path | None, Option(help="Fail on a change from this JSON report.")] = None,
     write_spec: Annotated[Path | None, Option(help="Write the equivalent spec to this new file.")] = None,
@@ -91,7 +110,10 @@ def run(
     with _reporting(verbose):
         from initcheck.commands import run as command
 
-        model = {"model.pretrained": pretrained or None, "model.checkpoint": checkpoint and str(checkpoint.absolute())}
+        model = {
+            "model.pretrained": pretrained or None,
+            "model.checkpoint": checkpoint and str(checkpoint.absolute()),
+        }
         flags = {"seed": seed, "batch": batch, "dtype": dtype, "autocast": autocast, **model}
         session = _session(device, verbose, settings, shape, tokens, loss, data, flags)
         checks = command.Checks(steps, seeds, baseline, write_spec)
@@ -107,7 +129,9 @@ def run(
 def suggest(
     spec: Annotated[str | None, Argument(metavar="[SPEC]", help=_TARGET)] = None,
     activation: Annotated[str | None, Option(help="relu, tanh, gelu, ...")] = None,
-    layer: Annotated[str | None, Option(help="lstm, gru, rnn, embedding, norm, attention, feed-forward, residual, head.")] = None,
+    layer: Annotated[
+        str | None, Option(help="lstm, gru, rnn, embedding, norm, attention, feed-forward, residual, head.")
+    ] = None,
     fan_in: Annotated[int | None, Option(min=1, metavar="N", help="Inputs to one unit.")] = None,
     fan_out: Annotated[int | None, Option(min=1, metavar="N", help="Units that one input reaches.")] = None,
     slope: Annotated[float | None, Option(min=0, max=1, help="A leaky activation's negative slope.")] = None,
@@ -142,7 +166,9 @@ def suggest(
 def fix(
     spec: Target,
     file: Annotated[Path, Option("--output", "-o", help="Where to write the repaired spec.")],
-    code: Annotated[Path | None, Option(help="Where to write the PyTorch function. Default: NAME_init.py beside it.")] = None,
+    code: Annotated[
+        Path | None, Option(help="Where to write the PyTorch function. Default: NAME_init.py beside it.")
+    ] = None,
     device: Device = "cpu",
     seed: Seed = None,
     strict: Strict = False,
@@ -161,13 +187,17 @@ def fix(
         from initcheck.commands import fix, run
 
         session = _session(device, verbose, settings, shape, tokens, loss, data, {"seed": seed})
-        raise typer.Exit(fix.fix(spec, file, code, session, run.Display(format, report, colour, strict=strict)))
+        raise typer.Exit(
+            fix.fix(spec, file, code, session, run.Display(format, report, colour, strict=strict))
+        )
 
 
 @app.command()
 def compare(
     spec: Target,
-    init: Annotated[str, Option(help="Schemes, by commas. `default` is the model's own; `spec` is the spec's.")] = "spec,xavier,he",
+    init: Annotated[
+        str, Option(help="Schemes, by commas. `default` is the model's own; `spec` is the spec's.")
+    ] = "spec,xavier,he",
     device: Device = "cpu",
     seed: Seed = None,
     steps: Steps = 0,
@@ -190,7 +220,9 @@ def compare(
 
 
 @app.command()
-def explain(rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colour: Colours = Colour.auto) -> None:
+def explain(
+    rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colour: Colours = Colour.auto
+) -> None:
     """List the rules, or show one rule's manual."""
     with _reporting(verbose=False):
         from initcheck.commands import output

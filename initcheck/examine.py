@@ -1,7 +1,9 @@
 """One check from end to end: probe, judge, report. The CLI and the Python API both come through here."""
 
+import gc
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,16 +37,36 @@ class Case:
 def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> Report:
     check_ignores(case.ignores)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=r"You are trying to `self\.log")  # Lightning, with no trainer
-        record = probe(case.model, case.task, case.build)
+        warnings.filterwarnings(
+            "ignore", message=r"You are trying to `self\.log"
+        )  # Lightning, with no trainer
+        with _collector_paused():
+            record = probe(case.model, case.task, case.build)
         if steps:
-            record = replace(record, steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer))
+            record = replace(
+                record,
+                steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer),
+            )
     if baseline:
         names = {stored.name for stored in baseline.parameters}
         if names and record.parameters and names.isdisjoint(record.parameters):
-            raise InitcheckError(f"the baseline {baseline.file} is of another model: no parameter has the same name")
+            raise InitcheckError(
+                f"the baseline {baseline.file} is of another model: no parameter has the same name"
+            )
         record = replace(record, baseline=baseline)
     progress.update("applying the rules")
     structure = Structure(record)
     findings, skipped = judge(structure, case.thresholds, case.ignores)
     return Report(case.name, findings, skipped, None, structure, case.thresholds)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A probe makes many small objects that all stay alive, and each full collection walks all of torch."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -30,7 +30,7 @@ class Thresholds(Strict):
     initial_loss_warning: float = Field(2, gt=1, description="Initial loss against chance: warn.")
     dead_relu: float = Field(0.8, gt=0, le=1, description="Share of zeros after a ReLU: fail.")
     activation_mean: float = Field(2, gt=0, description="A pre-activation's mean, in stds: warn.")
-    saturation: float = Field(0.5, gt=0, le=1, description="Share of saturated values: fail.")
+    saturation: float = Field(0.3, gt=0, le=1, description="Share of saturated values: flagged.")
     symmetry: float = Field(0.25, gt=0, le=1, description="Share of units that repeat another: flagged.")
     signal: float = Field(1e-3, gt=0, lt=1, description="Share of the output that follows the input: fail.")
     attention: float = Field(0.8, gt=0, le=1, description="Attention's mean top probability: fail.")

@@ -24,10 +24,14 @@ def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, 
     display.check(inputs)
     for file in (spec_file, code_file):
         output.check_writable(file, inputs)
-    if len({file.resolve() for file in (spec_file, code_file, display.file) if file}) < 2 + bool(display.file):
+    if len({file.resolve() for file in (spec_file, code_file, display.file) if file}) < 2 + bool(
+        display.file
+    ):
         raise InitcheckError("the spec, the code and the report each need a file of their own")
     if code_file.is_file() and not code_file.read_bytes().startswith(CODE_HEADER.encode()):
-        raise InitcheckError(f"will not overwrite {code_file}, which initcheck did not write. Name another with --code.")
+        raise InitcheckError(
+            f"will not overwrite {code_file}, which initcheck did not write. Name another with --code."
+        )
     with session.built(session.load(target)) as (case, source):
         recipe = repair(case)
         kept = [rule for rule in source.spec.init if _still_counts(case, rule, recipe.plan)]
@@ -37,7 +41,13 @@ def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, 
     output.write(code_file, python_source(plan, source.spec.seed))
     output.write(spec_file, yaml_text.dump(spec))
     before, after = recipe.before, recipe.after
-    summary = {"spec": target, "verdict": after.verdict, "init": rules, "before": before.to_dict(), "after": after.to_dict()}
+    summary = {
+        "spec": target,
+        "verdict": after.verdict,
+        "init": rules,
+        "before": before.to_dict(),
+        "after": after.to_dict(),
+    }
     lines = recipe_lines(recipe, [str(spec_file), str(code_file)])
     present_runs([("before", before), ("after", after)], lines, data.to_line(summary), display)
     return after.exit_code(strict=display.strict)

@@ -14,7 +14,12 @@ from initcheck.errors import InitcheckError
 
 def show(lines: Iterable[Text], colour: str = "auto", *, error: bool = False) -> None:
     forced = {"always": True, "never": False}.get(colour)
-    console = Console(stderr=error, force_terminal=forced, no_color=False if forced else None, color_system="standard" if forced else "auto")
+    console = Console(
+        stderr=error,
+        force_terminal=forced,
+        no_color=False if forced else None,
+        color_system="standard" if forced else "auto",
+    )
     lines = list(lines)
     for line in lines:
         line.rstrip()

@@ -32,7 +32,9 @@ def run_on_ranks(targets: Sequence[str], session: Session, checks: Checks, displ
     store = dist.PrefixStore(f"initcheck{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", shared)
     device = f"cuda:{os.environ['LOCAL_RANK']}" if session.device == "cuda" else session.device
     on_gpu = device.startswith("cuda") and torch.cuda.is_available()
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.PrefixStore("group", store), rank=rank, world_size=size)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo", store=dist.PrefixStore("group", store), rank=rank, world_size=size
+    )
     session = replace(session, device=device, sharded=True, shows_progress=rank == 0)
     stdout, reports = sys.stdout, []
 
@@ -50,14 +52,18 @@ def run_on_ranks(targets: Sequence[str], session: Session, checks: Checks, displ
         sys.stdout = stdout  # the worker may be stuck with it redirected
         failed = store.check(["error"])
         try:
-            code = present([Report(targets[0], error=store.get("error").decode()) if failed else reports[0]], 1, display)
+            code = present(
+                [Report(targets[0], error=store.get("error").decode()) if failed else reports[0]], 1, display
+            )
         except Exception as error:
             output.show(error_lines(describe(error)), error=True)
             code = 2
         store.set("code", str(code))
     _wait(lambda: store.check(["code"]))
     code = int(store.get("code"))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun ends the others once one rank exits with a failure
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # torchrun ends the others once one rank exits with a failure
     store.add("ready", 1)
     if rank == 0:  # it may host the store, so it leaves last
         _wait(lambda: store.add("gone", 0) == size - 1)

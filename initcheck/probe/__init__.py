@@ -22,7 +22,9 @@ from initcheck.record import Build, Loss, Pass, Record
 
 def probe(model: nn.Module, task: Task, build: Build) -> Record:
     anatomy = materialized(model, task)
-    build = replace(build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name])))
+    build = replace(
+        build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name]))
+    )
     left: dict[str, float] = {}
 
     def note_unwritten() -> None:
@@ -38,7 +40,9 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
-    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(anatomy, first, left)
+    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(
+        anatomy, first, left
+    )
     look = partial(_look, anatomy, task)
     with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
         leak = confirm_leak(anatomy, task, first.suspects[0]) if first.suspects and not unfilled else None

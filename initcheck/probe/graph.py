@@ -3,13 +3,14 @@
 import math
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from initcheck import progress
 from initcheck.probe import moments, ops, samples
+from initcheck.probe.meter import Meter, Reading
 from initcheck.record import Layer, Role, Traits
 
 Mark = Literal["scores", "probabilities", "root"]
@@ -32,23 +33,6 @@ UNKNOWN = Tag()
 
 
 @dataclass(slots=True)
-class Reading:
-    """The measurements of one tensor. Layers that merely pass it on share them."""
-
-    mean_and_std: moments.Pending
-    grid: Tensor
-    name: str
-    grad_norm: moments.Pending | None = None
-    grad_values: Tensor | None = None
-
-    def take_gradient(self, gradient: Tensor | None) -> None:
-        if gradient is not None:  # None for an unused output of an op with several
-            progress.update("backward pass, at", self.name)
-            gradient = moments.real(gradient)
-            self.grad_norm, self.grad_values = moments.norm(gradient), samples.scatter(gradient)
-
-
-@dataclass(slots=True)
 class Node:
     name: str
     module: str
@@ -67,7 +51,7 @@ class Node:
 
 class Graph:
     def __init__(self, batch: int) -> None:
-        self.batch = batch
+        self.batch, self.meter = batch, Meter(batch)
         self.nodes: list[Node] = []
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.focus: tuple[Tensor, int] | None = None  # of the latest softmax over attention scores
@@ -98,11 +82,25 @@ class Graph:
         if role == "aside" and source.exact:
             reading = self.nodes[source.parents[0]].reading
         else:
-            reading = Reading(moments.mean_and_std(values), samples.grid(values, self.batch, axis), name)
+            reading = self.meter.read(name, values, axis)
             if tensor.requires_grad:
-                self.hooks.append(self._gradient_holder(tensor).register_hook(reading.take_gradient))
+                hook = self._gradient_holder(tensor).register_hook(partial(self.meter.read_gradient, reading))
+                if tensor.is_leaf:  # any other hook goes with the graph
+                    self.hooks.append(hook)
         units = values.shape[axis] if values.ndim > 1 else 1
-        node = Node(name, module, op, role, source, parameters, tuple(tensor.shape), units, tensor.dtype, reading, traits)
+        node = Node(
+            name,
+            module,
+            op,
+            role,
+            source,
+            parameters,
+            tuple(tensor.shape),
+            units,
+            tensor.dtype,
+            reading,
+            traits,
+        )
         if tensor.dtype == torch.float16:
             node.pending["peak"] = torch.linalg.vector_norm(values, math.inf)
         if role != "aside":
@@ -111,6 +109,7 @@ class Graph:
         return node
 
     def freeze(self) -> tuple[Layer, ...]:
+        self.meter.flush()
         nodes, readings = self.nodes, [node.reading for node in self.nodes]
         bounds = [ops.SATURATION.get(node.traits.activation or "", samples.UNBOUNDED) for node in nodes]
         profiles = samples.profiles([reading.grid for reading in readings], bounds)

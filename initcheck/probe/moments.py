@@ -6,21 +6,24 @@ wait for the device, so float64 is used at once and the results stay there until
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-CHUNK = 1 << 19  # stays in cache for the second reduction, and keeps a float32 sum within 1e-6
+CHUNK = 1 << 21  # stays in cache for the second reduction, and keeps a float32 norm within 1e-5
 _DEVICE_CHUNK = 1 << 24
+SMALL = 4096
 Pair: TypeAlias = tuple[float, float]
 Pending: TypeAlias = Pair | Tensor
 
 
 def real(tensor: Tensor) -> Tensor:
     """A dense, real tensor outside autograd with the same values."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor.coalesce().values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -33,7 +36,7 @@ def mean_and_std(tensor: Tensor) -> Pending:
     total = squares = 0.0
     for chunk in _float32_chunks(flat):
         total += chunk.sum().item()
-        squares += chunk.dot(chunk).item()
+        squares += _squares(chunk)
     return from_sums(total, squares, flat.numel()) or careful(flat)
 
 
@@ -46,17 +49,54 @@ def norm(tensor: Tensor) -> Pending:
         return torch.linalg.vector_norm(torch.stack(parts)).expand(2)
     squares = 0.0
     for chunk in _float32_chunks(flat):
-        squares += chunk.dot(chunk).item()
+        squares += _squares(chunk)
     if count == 0 or _in_range(squares, count):
         return math.sqrt(squares), 0.0
     mean, std = careful(flat)
     return math.hypot(mean * math.sqrt(count), std * math.sqrt(count - 1)), 0.0
 
 
+def row_means_and_stds(rows: Tensor) -> list[Pending]:
+    if rows.is_cuda:
+        return list(torch.stack([rows.double().mean(1), rows.double().std(1).nan_to_num()], 1))
+    wide = rows.float()
+    totals, lengths = wide.sum(1).tolist(), torch.linalg.vector_norm(wide, dim=1).tolist()
+    pairs = (
+        from_sums(total, length * length, rows.shape[1])
+        for total, length in zip(totals, lengths, strict=True)
+    )
+    return [pair or careful(rows[index]) for index, pair in enumerate(pairs)]
+
+
+def row_norms(rows: Tensor) -> list[Pending]:
+    if rows.is_cuda:
+        return list(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
+    lengths = torch.linalg.vector_norm(rows.float(), dim=1).tolist()
+    return [
+        (x, 0.0) if _in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)
+    ]
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """For many tensors at once. The small ones are stacked, since a call costs more than their values do."""
+    found: dict[int, Pending] = {}
+    small: dict[tuple, dict[int, Tensor]] = defaultdict(dict)
+    for position, tensor in enumerate(map(real, tensors)):
+        if 0 < tensor.numel() <= SMALL:
+            small[tensor.shape, tensor.dtype, tensor.device][position] = tensor
+        else:
+            found[position] = norm(tensor)
+    for group in small.values():
+        found.update(
+            zip(group, row_norms(torch.stack(list(group.values())).reshape(len(group), -1)), strict=True)
+        )
+    return [pair[0] for pair in fetch([found[position] for position in range(len(tensors))])]
+
+
 def from_sums(total: float, squares: float, count: int) -> Pair | None:
     """Mean and std from float32 sums, or None where those cannot be trusted."""
     deviations = squares - total * total / count
-    if count > 1 and _in_range(squares, count) and deviations > 0.02 * squares:
+    if count > 1 and _in_range(squares, count) and deviations > 0.1 * squares:
         return total / count, math.sqrt(deviations / (count - 1))
     return None
 
@@ -88,6 +128,11 @@ def fetch(pending: Sequence[Pending]) -> list[Pair]:
     waiting = [item for item in pending if isinstance(item, Tensor)]
     arrived = iter(torch.stack([t.to(waiting[0].device) for t in waiting]).tolist() if waiting else ())
     return [tuple(next(arrived)) if isinstance(item, Tensor) else item for item in pending]
+
+
+def _squares(chunk: Tensor) -> float:
+    """`dot` is the faster on a large chunk, but its threads cost more than a small one's sum."""
+    return chunk.dot(chunk).item() if chunk.numel() > 1 << 16 else torch.linalg.vector_norm(chunk).item() ** 2
 
 
 def _in_range(squares: float, count: int) -> bool:

@@ -18,11 +18,17 @@ UNBOUNDED = (-math.inf, math.inf)
 
 def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    return tensor.take(_grid_places(tensor.shape, batch, unit_axis, tensor.device))
+    places, shape = grid_places(tensor.shape, batch, unit_axis, tensor.device)
+    return _taken(tensor, places).view(shape)
 
 
 def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
-    return tensor.take(_scattered_places(tensor.numel(), size, tensor.device))
+    return _taken(tensor, scattered_places(tensor.numel(), size, tensor.device))
+
+
+def _taken(tensor: Tensor, places: Tensor) -> Tensor:
+    """`take` serves any layout, but wakes the thread pool for so few values."""
+    return tensor.view(-1).index_select(0, places) if tensor.is_contiguous() else tensor.take(places)
 
 
 def by_shape(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -110,12 +116,14 @@ def _places(count: int, size: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def _scattered_places(count: int, size: int, device: torch.device) -> Tensor:
+def scattered_places(count: int, size: int, device: torch.device) -> Tensor:
     return torch.from_numpy(_places(count, size)).to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=256)
-def _grid_places(shape: tuple[int, ...], batch: int, unit_axis: int, device: torch.device) -> Tensor:
+def grid_places(
+    shape: tuple[int, ...], batch: int, unit_axis: int, device: torch.device
+) -> tuple[Tensor, tuple[int, ...]]:
     if len(shape) < 2:
         shape, unit_axis = (math.prod(shape), 1), 1
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -140,4 +148,4 @@ def _grid_places(shape: tuple[int, ...], batch: int, unit_axis: int, device: tor
         + offsets[None, :, None]
         + _places(units, unit_count)[None, None, :] * strides[unit_axis]
     )
-    return torch.from_numpy(places).to(device, non_blocking=True)
+    return torch.from_numpy(places.ravel()).to(device, non_blocking=True), places.shape

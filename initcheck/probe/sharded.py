@@ -76,11 +76,17 @@ def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
     places = from_all({name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
     twins, split = [], []
     for name, parameter in parameters.items():
-        held = {(place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]}
+        held = {
+            (place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]
+        }
         shards = {index for index, _ in held}
         if len(held) > len(shards):
             split.append(name)
-        elif len({found for _, found in held}) < len(shards) and parameter.use.job in ("matrix", "recurrent", "embedding"):
+        elif len({found for _, found in held}) < len(shards) and parameter.use.job in (
+            "matrix",
+            "recurrent",
+            "embedding",
+        ):
             twins += [] if parameter.constant else [name]
     return Ranks(len(prints), tuple(twins), tuple(split))
 

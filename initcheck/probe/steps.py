@@ -35,7 +35,11 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
                     loss = batch.objective(batch.forward(anatomy.model))
                 if loss.requires_grad:
                     loss.backward()
-                gradients = {n: sharded.whole_gradient(anatomy, p.grad) for n, p in trainable.items() if p.grad is not None}
+                gradients = {
+                    n: sharded.whole_gradient(anatomy, p.grad)
+                    for n, p in trainable.items()
+                    if p.grad is not None
+                }
                 grad_norms = _norms(gradients)
                 optimizer.step()
             except Exception as error:
@@ -47,12 +51,19 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
 
 
 def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    pending = [moments.norm(moments.real(sharded.whole(tensor.detach()))) for tensor in tensors.values()]
-    return {name: pair[0] for name, pair in zip(tensors, moments.fetch(pending), strict=True)}
+    return dict(
+        zip(tensors, moments.norms([sharded.whole(t.detach()) for t in tensors.values()]), strict=True)
+    )
 
 
-def _optimizer(parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any) -> torch.optim.Optimizer:
-    known = {n.lower(): kind for n, kind in vars(torch.optim).items() if isinstance(kind, type) and n != "Optimizer"}
+def _optimizer(
+    parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any
+) -> torch.optim.Optimizer:
+    known = {
+        n.lower(): kind
+        for n, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and n != "Optimizer"
+    }
     if name.lower() not in known:
         raise InitcheckError(f"unknown optimizer {name!r}.{nearest(name, known)}")
     try:

@@ -87,7 +87,7 @@ def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
-    """Gradient norms. Each gradient is freed as it arrives, unless more of it may follow."""
+    """Gradient norms. Each large gradient is freed as it arrives, unless more of it may follow."""
     anatomy = tracer.anatomy
     norms: dict[str, moments.Pending] = {}
 
@@ -99,13 +99,20 @@ def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     for name, parameter in anatomy.parameters.items():
         # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
         in_parts = name in tracer.touched_without_grad and tracer.touches[name] > 1
-        if parameter.requires_grad and not in_parts and not anatomy.distributed:
+        if (
+            parameter.requires_grad
+            and parameter.numel() > moments.SMALL
+            and not (in_parts or anatomy.distributed)
+        ):
             tracer.graph.hooks.append(parameter.register_post_accumulate_grad_hook(partial(take, name)))
     progress.update("backward pass")
     try:
         objective.backward()
     except Exception as error:
         raise InitcheckError(f"the backward pass failed: {describe(error)}") from error
-    for name, parameter in anatomy.parameters.items():
-        take(name, parameter)
-    return {name: pair[0] for name, pair in zip(norms, moments.fetch(list(norms.values())), strict=True)}
+    for name, parameter in anatomy.parameters.items() if anatomy.distributed else ():
+        take(name, parameter)  # one at a time, since each is gathered whole
+    held = {name: p.grad for name, p in anatomy.parameters.items() if p.grad is not None}
+    found = dict(zip(held, moments.norms(list(held.values())), strict=True))
+    found |= {name: pair[0] for name, pair in zip(norms, moments.fetch(list(norms.values())), strict=True)}
+    return {name: found[name] for name in anatomy.parameters if name in found}

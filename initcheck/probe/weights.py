@@ -43,9 +43,11 @@ def describe_parameters(
     for name in names:
         progress.update("reading weights, at", name)
         values = _values(anatomy, name)
-        drawn.append(samples.scatter(values, _SAMPLE))
         if values.numel() > _SAMPLE:
             reduced[name] = _reduce_rows(values)
+            drawn.append(samples.scatter(values, _SAMPLE))
+        else:
+            drawn.append(values.flatten())
         if uses.get(name, Use()).unit_axis == 1 and values.ndim > 1:
             across[name] = values[:4].transpose(0, 1).flatten(1).sum(1, dtype=torch.float32)
     with np.errstate(all="ignore"):
@@ -59,7 +61,9 @@ def describe_parameters(
         peak, clones = sampled.peak, 0.0
         if row:
             count = tensor.numel() * (1 + tensor.is_complex())
-            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(_values(anatomy, name))
+            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(
+                _values(anatomy, name)
+            )
             if row.stands_out:
                 peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
             if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and len(tensor) >= 16:
@@ -79,7 +83,9 @@ def describe_parameters(
 
 
 def _values(anatomy: Anatomy, name: str) -> Tensor:
-    values = moments.real(whole(anatomy.parameters[name].detach()))
+    values = moments.real(
+        whole(anatomy.parameters[name].detach()) if anatomy.distributed else anatomy.parameters[name]
+    )
     return values if values.is_floating_point() else values.float()
 
 
@@ -106,7 +112,17 @@ def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.P
         kurtosis = samples.skew_and_kurtosis(samples.unit_scaled(values)[0])[1]
         shifted = values.astype(np.float64) - values[:, :1]
         stds = shifted.std(1, ddof=1) if count > 1 else np.zeros(len(values))
-        table = np.stack([kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], shifted.mean(1) + values[:, 0], stds], 1)
+        table = np.stack(
+            [
+                kurtosis,
+                zeros / count,
+                median / _NORMAL_MEDIAN,
+                sizes[:, -1],
+                shifted.mean(1) + values[:, 0],
+                stds,
+            ],
+            1,
+        )
         for position, row in zip(positions, table.tolist(), strict=True):
             figures[position], exact[position] = _Figures(*row[:4]), (row[4], row[5])
     return [figures[i] for i in range(len(drawn))], [exact[i] for i in range(len(drawn))]
@@ -146,7 +162,11 @@ def _pretrained(
     anatomy: Anatomy, found: dict[str, Parameter], evidence: dict[str, float], loaded: frozenset[str]
 ) -> set[str]:
     """Parameters known to be loaded, or else those that look trained in a model where most do."""
-    marked = {name for name in found if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)}
+    marked = {
+        name
+        for name in found
+        if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)
+    }
     judged = [value for name, value in evidence.items() if anatomy.parameters[name].numel() >= 4096]
     if marked or sum(value > 1.7 for value in judged) <= len(judged) / 2:
         return {name for name in marked if math.isfinite(found[name].mean)}

@@ -20,7 +20,9 @@ def learns_slowly(report: Report) -> bool:
     """A deep stack whose samples grow alike crosses no limit, and still takes long to tell them apart."""
     model = report.structure
     return model is not None and any(
-        len(_stack(model, path)) >= _DEEP and kept_along(model, path)[-1][1] < _ALIKE for path in model.main_paths if path.plain
+        len(_stack(model, path)) >= _DEEP and kept_along(model, path)[-1][1] < _ALIKE
+        for path in model.main_paths
+        if path.plain
     )
 
 
@@ -41,7 +43,9 @@ def choices(report: Report) -> Choices:
 
 def _stack(model: Structure, path: Path) -> list[Parameter]:
     matrices = [model.matrix_at(p) for p in path.layers if model.layers[p].role in ("weight", "adjust")]
-    return list({m.name: m for m in matrices if m and m.use.job == "matrix" and may_change(model, m)}.values())
+    return list(
+        {m.name: m for m in matrices if m and m.use.job == "matrix" and may_change(model, m)}.values()
+    )
 
 
 def _is_convolution(matrix: Parameter) -> bool:
@@ -56,21 +60,33 @@ def _for_sigmoids(model: Structure, stack: list[Parameter], names: list[str]) ->
         if before != "sigmoid" and position in model.heads:
             continue
         scheme = "delta_orthogonal" if _is_convolution(matrix) and before else "orthogonal"
-        found[matrix.name] = for_matrix(matrix, {"scheme": scheme, "gain": _SIGMOID_GAIN if before == "sigmoid" else 1.0})
+        found[matrix.name] = for_matrix(
+            matrix, {"scheme": scheme, "gain": _SIGMOID_GAIN if before == "sigmoid" else 1.0}
+        )
         bias = matrix.name.removesuffix("weight") + "bias"
-        if before == "sigmoid" and bias in model.parameters and not matrix.use.unit_axis and may_change(model, model.parameters[bias]):
+        if (
+            before == "sigmoid"
+            and bias in model.parameters
+            and not matrix.use.unit_axis
+            and may_change(model, model.parameters[bias])
+        ):
             found[bias] = {"scheme": "centred_bias"}
     return found
 
 
 def _orthogonal(model: Structure, stack: list[Parameter], names: list[str]) -> Choices:
-    paired = [name in _MIRRORED and matrix.shape[matrix.use.unit_axis] % 2 == 0 for matrix, name in zip(stack, names, strict=True)]
+    paired = [
+        name in _MIRRORED and matrix.shape[matrix.use.unit_axis] % 2 == 0
+        for matrix, name in zip(stack, names, strict=True)
+    ]
     found: Choices = {}
     for index, matrix in enumerate(stack):
         given, gives = index > 0 and paired[index - 1], paired[index]
         rule: dict[str, Any]
         if given or gives:
-            rule = {"scheme": "mirrored"} | ({} if given and gives else {"halves": "inputs" if given else "outputs"})
+            rule = {"scheme": "mirrored"} | (
+                {} if given and gives else {"halves": "inputs" if given else "outputs"}
+            )
             slope = remedy.activation_of(model, stack[index - 1])[1] if given else 0
             rule |= {"gain": round(1 / (1 + slope), 3)} if slope else {}
         elif model.place(matrix) in model.heads or names[index] in _MIRRORED:

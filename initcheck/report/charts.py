@@ -31,10 +31,16 @@ def charts(runs: Runs) -> list[str]:
 
 
 def _depth(runs: Runs) -> Figure:
-    figure, signal, gradient = _pair("Signal: std of each layer's output", "Gradient: norm at each layer's output", "layer, in call order")
+    figure, signal, gradient = _pair(
+        "Signal: std of each layer's output", "Gradient: norm at each layer's output", "layer, in call order"
+    )
     for number, (label, report) in enumerate(runs):
         assert report.structure is not None
-        layers, depth, colour = report.structure.record.start.layers, over_depth(report.structure), f"C{number}"
+        layers, depth, colour = (
+            report.structure.record.start.layers,
+            over_depth(report.structure),
+            f"C{number}",
+        )
         marker = "o" if len(depth.positions) < 60 else ""
         for axes, line, everywhere in (
             (signal, depth.stds, [layer.std for layer in layers]),
@@ -42,9 +48,19 @@ def _depth(runs: Runs) -> Figure:
         ):
             name = "main path" if len(runs) == 1 else label
             zero = " (all zero)" if line and not any(line) else ""
-            axes.plot(depth.positions, _powers(line), color=colour, marker=marker, markersize=4, label=name + zero)
+            axes.plot(
+                depth.positions, _powers(line), color=colour, marker=marker, markersize=4, label=name + zero
+            )
             if len(runs) == 1:
-                axes.plot(_powers(everywhere), ".", color="0.7", markersize=3, zorder=1, label="other layers", rasterized=len(layers) > 500)
+                axes.plot(
+                    _powers(everywhere),
+                    ".",
+                    color="0.7",
+                    markersize=3,
+                    zorder=1,
+                    label="other layers",
+                    rasterized=len(layers) > 500,
+                )
     last = runs[-1][1]
     assert last.structure is not None
     depth, limits = over_depth(last.structure), last.thresholds
@@ -84,7 +100,14 @@ def _pair(left: str, right: str, across: str) -> tuple[Figure, Axes, Axes]:
 def _limits(axes: Axes, anchor: Sequence[float], band: float, limit: float, end: str) -> None:
     if anchor and 0 < anchor[0] < math.inf:
         centre, warn, fail = math.log10(anchor[0]), math.log10(band), math.log10(limit)
-        axes.axhspan(centre - warn, centre + warn, color="#2a9d5c", alpha=0.12, linewidth=0, label=f"within {band:g}x of the {end}")
+        axes.axhspan(
+            centre - warn,
+            centre + warn,
+            color="#2a9d5c",
+            alpha=0.12,
+            linewidth=0,
+            label=f"within {band:g}x of the {end}",
+        )
         axes.axhline(centre + fail, color="#c0392b", linestyle="--", linewidth=1, label=f"{limit:g}x limit")
         axes.axhline(centre - fail, color="#c0392b", linestyle="--", linewidth=1)
 
@@ -107,5 +130,7 @@ def _finished(figure: Figure, linear: Axes | None = None) -> Figure:
 
 def _svg(figure: Figure) -> str:
     buffer = io.StringIO()
-    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")), dpi=130)
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")), dpi=130
+    )
     return buffer.getvalue()[buffer.getvalue().index("<svg") :]

@@ -36,7 +36,12 @@ def junit(reports: Sequence[Report], *, strict: bool) -> str:
             elif rule.name in report.skipped:
                 ElementTree.SubElement(case, "skipped", message=report.skipped[rule.name])
     for element in (root, *root):
-        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        for total, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
             element.set(total, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
@@ -54,7 +59,13 @@ def github(report: Report, *, strict: bool) -> str:
         lines = [cause.message, f"at: {some(cause.where)} in {report.title}"]
         lines += [f"hence {symptom.rule}: {symptom.message}" for symptom in report.symptoms(cause)]
         place = (_origin(report, cause) or spec) | {"title": f"initcheck {cause.rule}"}
-        commands.append(_command("error" if strict else _LEVELS[cause.severity], place, [*lines, *f"fix: {cause.fix}".splitlines()]))
+        commands.append(
+            _command(
+                "error" if strict else _LEVELS[cause.severity],
+                place,
+                [*lines, *f"fix: {cause.fix}".splitlines()],
+            )
+        )
     return "".join(commands)
 
 
@@ -75,5 +86,7 @@ def _command(level: str, properties: dict[str, str], lines: list[str]) -> str:
     def escaped(text: str) -> str:
         return printable(text).replace("%", "%25")
 
-    pairs = ",".join(f"{key}={escaped(value).replace(':', '%3A').replace(',', '%2C')}" for key, value in properties.items())
+    pairs = ",".join(
+        f"{key}={escaped(value).replace(':', '%3A').replace(',', '%2C')}" for key, value in properties.items()
+    )
     return f"::{level} {pairs}::{'%0A'.join(map(escaped, lines))}\n"

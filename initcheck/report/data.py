@@ -35,8 +35,14 @@ def to_dict(report: Report) -> dict[str, Any]:
     if model := report.structure:
         record = model.record
         layers = record.start.layers
-        data["loss"] = {"value": record.loss.value, "expected": record.loss.expected, "kind": record.loss.kind}
-        data["layers"] = [_layer(layer, layers, position in model.on_main) for position, layer in enumerate(layers)]
+        data["loss"] = {
+            "value": record.loss.value,
+            "expected": record.loss.expected,
+            "kind": record.loss.kind,
+        }
+        data["layers"] = [
+            _layer(layer, layers, position in model.on_main) for position, layer in enumerate(layers)
+        ]
         data["parameters"] = [_parameter(parameter) for parameter in record.parameters.values()]
         data["batch"] = {"size": record.batch, "source": "real" if record.real_batch else "drawn"}
         data |= {"seed": record.seed, "device": record.device, "judged": model.judged}

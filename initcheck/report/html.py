@@ -16,7 +16,20 @@ from initcheck.structure import Structure
 
 _BINS = 24
 _BLOCK = 100  # rows that the browser lays out at a time
-_COLUMNS = ("layer", "kind", "mean", "std", "skew", "kurtosis", "zeros", "saturated", "activations", "gradient", "gradients", "weight gradient")
+_COLUMNS = (
+    "layer",
+    "kind",
+    "mean",
+    "std",
+    "skew",
+    "kurtosis",
+    "zeros",
+    "saturated",
+    "activations",
+    "gradient",
+    "gradients",
+    "weight gradient",
+)
 
 
 def page(runs: Runs, *, overlay: bool = False) -> str:
@@ -57,9 +70,13 @@ def _summary(label: str, report: Report) -> Iterator[str]:
     yield f'<p class="facts">{_text(report.error or "; ".join([report.tally(), *report.facts()]))}</p>'
     for cause in report.causes:
         yield from _cause(cause, report.symptoms(cause))
-    asides = [f"{rule} ({severity}) on {len(seeds)} of {len(report.seeds)} seeds" for rule, severity, seeds in report.frequencies()]
+    asides = [
+        f"{rule} ({severity}) on {len(seeds)} of {len(report.seeds)} seeds"
+        for rule, severity, seeds in report.frequencies()
+    ]
     asides += [
-        f"{'ignored' if note.ignored else 'note'} {note.rule}: {note.message}" + (f". Reason: {note.ignored}" if note.ignored else "")
+        f"{'ignored' if note.ignored else 'note'} {note.rule}: {note.message}"
+        + (f". Reason: {note.ignored}" if note.ignored else "")
         for note in report.notes
     ]
     asides += [f"skipped {rule}: {why}" for rule, why in report.skipped.items()]
@@ -103,5 +120,7 @@ def _histogram(values: np.ndarray | None) -> str:
     peak = float(np.abs(values).max())
     bins = ((values / (peak or 1) + 1) * _BINS / 2).astype(int).clip(0, _BINS - 1)
     heights = np.sqrt(np.bincount(bins, minlength=_BINS))
-    outline = "".join(f"V{20 - height}h4" for height in np.ceil(20 * heights / heights.max()).astype(int).tolist())
+    outline = "".join(
+        f"V{20 - height}h4" for height in np.ceil(20 * heights / heights.max()).astype(int).tolist()
+    )
     return f'<svg viewBox="0 0 96 20"><title>-{figure(peak)} to {figure(peak)}</title><path d="M0 20{outline}V20"/></svg>'

@@ -15,7 +15,9 @@ def plain(lines: Iterable[Text]) -> str:
     return "\n".join(line.plain.rstrip() for line in lines)
 
 
-def labelled(label: str, text: str, *, style: str = "dim", indent: int = 2, width: int = 7, body: str = "") -> list[Text]:
+def labelled(
+    label: str, text: str, *, style: str = "dim", indent: int = 2, width: int = 7, body: str = ""
+) -> list[Text]:
     """`text` wrapped beside a label."""
     room = WIDTH - indent - width
     parts = textwrap.wrap(printable(text), room, break_on_hyphens=False) or [""]
@@ -42,7 +44,10 @@ def fitted(name: str, width: int) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], widths: Sequence[int]) -> list[Text]:
     def line(cells: Sequence[str], style: str = "") -> Text:
-        parts = [(fitted(cell, width) + " ", STYLES.get(cell, "")) for cell, width in zip(cells, widths, strict=True)]
+        parts = [
+            (fitted(cell, width) + " ", STYLES.get(cell, ""))
+            for cell, width in zip(cells, widths, strict=True)
+        ]
         text = Text.assemble(*parts, style=style)
         text.rstrip()
         return text

@@ -20,16 +20,29 @@ _RULES_SHOWN = 12
 
 def recipe_lines(recipe: Recipe, written: list[str]) -> list[Text]:
     before, after = recipe.before, recipe.after
-    lines = [*paragraph(before.title, "bold"), Text(), *comparison_lines([("before", before), ("after", after)], curves=False)]
+    lines = [
+        *paragraph(before.title, "bold"),
+        Text(),
+        *comparison_lines([("before", before), ("after", after)], curves=False),
+    ]
     if recipe.rules:
         lines += [Text(), *paragraph(f"{recipe.method}:", "bold"), *_rule_lines(recipe.rules)]
     elif before.causes:
         lines += [Text(), *paragraph("No initialization improves on this one, so nothing was changed.")]
     if after.causes:
-        lines += [Text(), *paragraph("What remains needs a change to the architecture, the data or the code:", "bold")]
+        lines += [
+            Text(),
+            *paragraph("What remains needs a change to the architecture, the data or the code:", "bold"),
+        ]
         lines += [line for cause in after.causes for line in finding_lines(cause, after.symptoms(cause))]
     outcome = after.tally() if before.causes else "nothing to repair"
-    return [*lines, Text(), *verdict_line(after.verdict, "; ".join([outcome, *([f"wrote {' and '.join(written)}"] if written else [])]))]
+    return [
+        *lines,
+        Text(),
+        *verdict_line(
+            after.verdict, "; ".join([outcome, *([f"wrote {' and '.join(written)}"] if written else [])])
+        ),
+    ]
 
 
 def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
@@ -43,16 +56,35 @@ def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
     lines = [*paragraph(recipe.before.title, "bold"), Text()]
     lines += table(("weights", "n", "place", "std now", "should have", ""), rows, (23, 3, 19, 7, 17, 6))
     if not recipe.rules:
-        return [*lines, Text(), *paragraph("Nothing needs to change." if not recipe.before.causes else "No scheme clears the findings: see `initcheck run`.")]
+        return [
+            *lines,
+            Text(),
+            *paragraph(
+                "Nothing needs to change."
+                if not recipe.before.causes
+                else "No scheme clears the findings: see `initcheck run`."
+            ),
+        ]
     causes = some(list(dict.fromkeys(cause.rule for cause in recipe.before.causes)))
-    return [*lines, Text(), *paragraph(f"For {causes}, `initcheck fix` would add:", "bold"), *_rule_lines(recipe.rules)]
+    return [
+        *lines,
+        Text(),
+        *paragraph(f"For {causes}, `initcheck fix` would add:", "bold"),
+        *_rule_lines(recipe.rules),
+    ]
 
 
 def _rule_lines(rules: list[dict[str, Any]]) -> list[Text]:
     lines = []
     for rule in rules[:_RULES_SHOWN]:
-        options = ", ".join(f"{key} {yaml_text.inline(value)}" for key, value in rule.items() if key not in ("match", "scheme"))
+        options = ", ".join(
+            f"{key} {yaml_text.inline(value)}"
+            for key, value in rule.items()
+            if key not in ("match", "scheme")
+        )
         match = [rule["match"]] if isinstance(rule["match"], str) else rule["match"]
-        lines += labelled(rule["scheme"], some(match) + (f"; {options}" if options else ""), style="green", width=18)
+        lines += labelled(
+            rule["scheme"], some(match) + (f"; {options}" if options else ""), style="green", width=18
+        )
     more = len(rules) - _RULES_SHOWN
     return lines + (paragraph(f"and {counted(more, 'more rule')}", "dim", 2) if more > 0 else [])

@@ -42,7 +42,10 @@ def suggestion_lines(data: dict[str, Any]) -> list[Text]:
         "formula": data["formula"], "numbers": numbers, "why": data["why"], "bias": data["bias"],
         "norm": data["norm"], "deep": data["deep"] and f"In a deep plain stack: {data['deep']}",
     }  # fmt: skip
-    lines = [Text(f"{data['layer'] or data['activation']}: {titles.get(data['scheme'], data['scheme'])}", "bold"), Text()]
+    lines = [
+        Text(f"{data['layer'] or data['activation']}: {titles.get(data['scheme'], data['scheme'])}", "bold"),
+        Text(),
+    ]
     lines += [line for label, text in rows.items() if text for line in labelled(label, text, width=9)]
     for heading, code in (("PyTorch", data["pytorch"]), ("spec", data["init"])):
         lines += [Text(), Text(f"  {heading}", "dim"), Text(f"    {code}", "green")]

@@ -23,17 +23,28 @@ def report_lines(report: Report, *, verbose: bool = False, quiet: bool = False) 
         if report.structure and report.structure.layers:
             lines += [Text(), *layer_table(report, verbose=verbose)]
         asides = [line for note in report.notes for line in _note(note)]
-        asides += [line for rule, why in report.skipped.items() for line in labelled("skipped", f"{rule}: {why}", indent=0, width=8)]
+        asides += [
+            line
+            for rule, why in report.skipped.items()
+            for line in labelled("skipped", f"{rule}: {why}", indent=0, width=8)
+        ]
         lines += [Text(), *asides] if asides else []
     for cause in report.causes:
         lines += [Text(), *finding_lines(cause, report.symptoms(cause), verbose=verbose)]
     if report.seeds:
         lines += [Text(), *_seeds(report)]
-    lines += [*([] if quiet and not report.causes else [Text()]), *verdict_line(report.verdict, report.tally())]
+    lines += [
+        *([] if quiet and not report.causes else [Text()]),
+        *verdict_line(report.verdict, report.tally()),
+    ]
     if report.causes:
         lines.append(Text(f"      more:   initcheck explain {report.causes[0].rule}", "dim"))
         if report.spec:
-            lines.append(Text(f"      repair: initcheck fix {shlex.quote(printable(report.spec))} -o fixed.yaml", "dim"))
+            lines.append(
+                Text(
+                    f"      repair: initcheck fix {shlex.quote(printable(report.spec))} -o fixed.yaml", "dim"
+                )
+            )
     return lines
 
 
@@ -61,7 +72,9 @@ def finding_lines(finding: Finding, symptoms: Sequence[Finding] = (), *, verbose
 def summary_lines(reports: Sequence[Report]) -> list[Text]:
     counts = Counter(report.verdict for report in reports)
     present = [verdict for verdict in ("error", "fail", "warn", "pass") if counts[verdict]]
-    return verdict_line(present[0], f"{counted(len(reports), 'spec')}: {', '.join(f'{counts[v]} {v}' for v in present)}")
+    return verdict_line(
+        present[0], f"{counted(len(reports), 'spec')}: {', '.join(f'{counts[v]} {v}' for v in present)}"
+    )
 
 
 def _detail(label: str, text: str, body: str = "") -> list[Text]:
@@ -78,6 +91,10 @@ def _seeds(report: Report) -> list[Text]:
     count = len(report.seeds)
     lines = paragraph(f"Over {counted(count, 'seed')}; the worst is shown above:", "bold")
     for rule, severity, seeds in report.frequencies():
-        which = "" if len(seeds) == count else f" (seed {', '.join(map(str, seeds[:8]))}{', ...' * (len(seeds) > 8)})"
+        which = (
+            ""
+            if len(seeds) == count
+            else f" (seed {', '.join(map(str, seeds[:8]))}{', ...' * (len(seeds) > 8)})"
+        )
         lines += labelled(severity, f"{rule}: {len(seeds)} of {count}{which}", style=STYLES[severity])
     return lines if report.frequencies() else lines + paragraph("no finding on any", indent=2)

@@ -96,7 +96,11 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     worst: tuple[float, int] | None = None
     for position in sorted(model.live):
         layer, parents = model.layers[position], model.feeding(position)
-        if position in model.on_main or len(parents) != 1 or layer.role in ("norm", "pool", "attention", "gain"):
+        if (
+            position in model.on_main
+            or len(parents) != 1
+            or layer.role in ("norm", "pool", "attention", "gain")
+        ):
             continue
         start, weights = origin.get(parents[0], (parents[0], 0))
         origin[position] = (start, weights + (layer.role == "weight"))
@@ -114,4 +118,13 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         change_text = times(end.std / start_layer.std, "grows", "shrinks")
         message = f"the std {change_text} from {start_layer.label} to {end.label}, while a skip hides that from the output"
         fix = partial(remedy.mend_depth, model, run)
-        yield Hit("warn", tuple(map(model.blame, run)), message, worst[0], limits.activation_drift, fix, worst[1], "branch")
+        yield Hit(
+            "warn",
+            tuple(map(model.blame, run)),
+            message,
+            worst[0],
+            limits.activation_drift,
+            fix,
+            worst[1],
+            "branch",
+        )

@@ -63,7 +63,9 @@ def _excuse(model: Structure, source: int, position: int, change: float) -> str 
         return "another input joins there"
     if model.scale_is_removed(position):
         return "a later norm removes the scale"
-    if 0.1 < layer.std < 10 and (before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")):
+    if 0.1 < layer.std < 10 and (
+        before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")
+    ):
         return "that brings it to unit size"
     if model.is_pretrained(position):
         return "the weights are pretrained"

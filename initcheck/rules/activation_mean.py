@@ -42,7 +42,9 @@ def activation_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         # Pooled values and a residual stream that has been through a ReLU are positive anyway.
         if given.role in ("input", "pool", "sum") or layer.bent or layer.traits.activation in _ANY_OFFSET:
             continue
-        if abs(given.mean) > max(_SIZE, limits.activation_mean * given.std) and not model.is_pretrained(position):
+        if abs(given.mean) > max(_SIZE, limits.activation_mean * given.std) and not model.is_pretrained(
+            position
+        ):
             message = f"{layer.label} gets values with mean {number(given.mean)} and std {number(given.std)}"
             yield Hit(
                 "warn", (model.blame(position),), message, ratio(abs(given.mean), given.std), limits.activation_mean,

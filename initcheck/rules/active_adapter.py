@@ -29,4 +29,6 @@ def active_adapter(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         weight = model.parameters.get(f"{module}.weight")
         if change > _CHANGE and weight and weight.trainable and not weight.pretrained:
             message = f"{module} changes its layer's output by {change:.1%} before any training"
-            yield Hit("warn", (module,), message, change, _CHANGE, f"nn.init.zeros_({remedy.tensor(weight.name)})")
+            yield Hit(
+                "warn", (module,), message, change, _CHANGE, f"nn.init.zeros_({remedy.tensor(weight.name)})"
+            )

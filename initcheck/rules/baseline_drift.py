@@ -34,9 +34,20 @@ def baseline_drift(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     before = {stored.name: stored for stored in baseline.parameters}
     for name, parameter in model.parameters.items():
         if (stored := before.get(name)) and (moved := _parameter_moved(parameter, stored)):
-            yield Hit("fail", (name,), f"{name} {moved} in the baseline", parameter.std, stored.std, _FIX, kind="parameter")
+            yield Hit(
+                "fail",
+                (name,),
+                f"{name} {moved} in the baseline",
+                parameter.std,
+                stored.std,
+                _FIX,
+                kind="parameter",
+            )
     yield from _layers_moved(model, baseline.layers)
-    added, removed = [n for n in model.parameters if n not in before], [n for n in before if n not in model.parameters]
+    added, removed = (
+        [n for n in model.parameters if n not in before],
+        [n for n in before if n not in model.parameters],
+    )
     for kind, names in (("added", added), ("removed", removed)):
         for name in names:
             yield Hit("warn", (name,), f"{name} was {kind} since the baseline", fix=_FIX, kind=kind)
@@ -101,7 +112,12 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
         # A bounded layer may pass on none of the change, and a product that of all its inputs.
         least, most = (2 * sum(bound(change, 0) for change in known) for bound in (min, max))
         own = max(least - moved[-1], moved[-1] - most)
-        units = min([layer.units, *(layers[parent].units for parent in layer.parents if layers[parent].role != "input")])
+        units = min(
+            [
+                layer.units,
+                *(layers[parent].units for parent in layer.parents if layers[parent].role != "input"),
+            ]
+        )
         if units >= _FEWEST and own > 0.1 + _EVIDENCE * _scatter(layer) / math.sqrt(units):
             message = f"the output of {layer.label} has RMS {number(layer.rms)}, and had {number(size)} in the baseline"
             yield Hit("fail", (layer.module or layer.name,), message, layer.rms, size, _FIX, kind="layer")

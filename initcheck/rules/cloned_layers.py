@@ -31,4 +31,10 @@ def cloned_layers(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             original = first.setdefault((matrix.shape, matrix.mean, matrix.std), matrix)
             if original is not matrix:
                 fix = f"nn.init.normal_({remedy.tensor(matrix.name)}, std={matrix.std:.3g})"
-                yield Hit("warn", (matrix.name,), f"{matrix.name} is a copy of {original.name}", fix=fix, at=model.place(matrix))
+                yield Hit(
+                    "warn",
+                    (matrix.name,),
+                    f"{matrix.name} is a copy of {original.name}",
+                    fix=fix,
+                    at=model.place(matrix),
+                )

@@ -50,6 +50,18 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if by_chance and not main:
             continue
         message = f"{zeros:.0%} of the output of {layer.label} is zero, and {layer.profile.dead:.0%} of its units never fire"
-        fix = "F.softplus(x)  # in place of the last ReLU" if position in model.heads else partial(remedy.mend_layer, model, position)
+        fix = (
+            "F.softplus(x)  # in place of the last ReLU"
+            if position in model.heads
+            else partial(remedy.mend_layer, model, position)
+        )
         where = (model.blame(position), *([layer.name] if layer.name == layer.module else []))
-        yield Hit("warn" if by_chance and zeros < _ALL else "fail", where, message, zeros, limits.dead_relu, fix, position)
+        yield Hit(
+            "warn" if by_chance and zeros < _ALL else "fail",
+            where,
+            message,
+            zeros,
+            limits.dead_relu,
+            fix,
+            position,
+        )

@@ -43,4 +43,12 @@ def dtype_range(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         else:
             continue
         message = f"{layer.label} has values of {number(value)}, {problem} {layer.dtype}"
-        yield Hit("warn", (model.blame(position),), message, value, limit, partial(remedy.mend_layer, model, position), position)
+        yield Hit(
+            "warn",
+            (model.blame(position),),
+            message,
+            value,
+            limit,
+            partial(remedy.mend_layer, model, position),
+            position,
+        )

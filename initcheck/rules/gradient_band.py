@@ -42,14 +42,27 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if len(along) < 2:
             continue
         compared = True
-        (low, least), (high, most) = min(along, key=lambda pair: pair[1]), max(along, key=lambda pair: pair[1])
+        (low, least), (high, most) = (
+            min(along, key=lambda pair: pair[1]),
+            max(along, key=lambda pair: pair[1]),
+        )
         if (spread := ratio(most, least)) > limit:
             message = f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
             where = (model.blame(low), model.blame(high))
             if path.plain and not model.is_pretrained(low):
-                yield Hit("warn", where, message, spread, limit, partial(remedy.mend_depth, model, sorted((low, high))), min(low, high))
+                yield Hit(
+                    "warn",
+                    where,
+                    message,
+                    spread,
+                    limit,
+                    partial(remedy.mend_depth, model, sorted((low, high))),
+                    min(low, high),
+                )
             else:
-                excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
+                excuse = (
+                    "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
+                )
                 yield Hit("note", where, f"{message}; {excuse}", spread, limit)
     for group in {id(group): group for group in model.peers.values()}.values():
         pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if not p.pretrained]

@@ -46,7 +46,10 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     for path in model.paths:
         along = gradient_along(model, path)
         measured |= len(along) > 1
-        if len(along) < (2 if path.main else _DEEP_BRANCH) or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow:
+        if (
+            len(along) < (2 if path.main else _DEEP_BRANCH)
+            or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow
+        ):
             continue
         positions = [position for position, _ in along]
         first, last = model.layers[positions[0]], model.layers[positions[-1]]
@@ -60,9 +63,19 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
             if gains := remedy.last_batch_norms(model):
                 fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
-        elif _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow:
+        elif (
+            _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow
+        ):
             severity, message = "warn", f"{message}, as BatchNorm makes it do"
-        yield Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limits.gradient_flow, fix, positions[0])
+        yield Hit(
+            severity,
+            tuple(map(model.blame, positions)),
+            message,
+            factor(change),
+            limits.gradient_flow,
+            fix,
+            positions[0],
+        )
     if not measured:
         raise Skipped("no path has two hidden layers with a gradient")
 

@@ -54,4 +54,10 @@ def _born_backward(model: Structure, broken_weights: list[str]) -> Hit:
         name = readers[0].label if readers else "the loss"
         where = (*(reader.module for reader in readers[:1] if reader.module), model.blame(broken[-1]))  # type: ignore[assignment]
     message = f"the forward pass is finite, but the gradient turns NaN or Inf on its way back through {name}"
-    return Hit("fail", where, message, fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0", at=model.end)
+    return Hit(
+        "fail",
+        where,
+        message,
+        fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0",
+        at=model.end,
+    )

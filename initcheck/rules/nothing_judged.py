@@ -22,6 +22,10 @@ def nothing_judged(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## How to fix it
     Check the eager model, and make sure that the output depends on the input.
     """
-    if not any(model.layers[position].parameters and model.layers[position].from_input for position in model.live):
+    if not any(
+        model.layers[position].parameters and model.layers[position].from_input for position in model.live
+    ):
         message = "no layer with weights was seen between the input and the loss, so little was checked"
-        yield Hit("warn", (), message, 0, 1, "check the model before torch.jit.script, on an input that it reads")
+        yield Hit(
+            "warn", (), message, 0, 1, "check the model before torch.jit.script, on an input that it reads"
+        )

@@ -28,10 +28,12 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     either, this only warns.
     """
     if leak := model.record.leak:
-        message = (
-            f"{leak.module or 'the model'} {leak.how}: a sample's output moves by {leak.change:.0%} when the others change"
+        message = f"{leak.module or 'the model'} {leak.how}: a sample's output moves by {leak.change:.0%} when the others change"
+        fix = (
+            "batch_first=True"
+            if "across the batch" in leak.how or "through" in leak.how
+            else "x.transpose(0, 1)"
         )
-        fix = "batch_first=True" if "across the batch" in leak.how or "through" in leak.how else "x.transpose(0, 1)"
         fix = "dim=-1" if leak.how.startswith("takes") else fix
         yield Hit(
             "fail" if leak.certain else "warn", (leak.module,), message, leak.change, 1e-3,

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +12,8 @@ from initcheck.rules.base import (
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
+_LEFT = 0.05
+
 
 @rule(explains=SYMPTOMS)
 def saturation(model: Structure, limits: Thresholds) -> Iterator[Hit]:
@@ -18,7 +21,7 @@ def saturation(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     The share of values where tanh, sigmoid, ELU and their kin have lost nearly all their slope. Over
-    half (`saturation`) fails on the main path, and warns in a branch or a gate. Half that warns.
+    30% (`saturation`) warns. It fails when under 5% of the routes along the main path avoid such values.
 
     ## Why it matters
     Saturated units pass almost no gradient, and answer every input alike.
@@ -30,13 +33,35 @@ def saturation(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     An output sigmoid whose bias holds a rare class's rate.
     """
     needs_forward(model)
-    for position in sorted(model.live):
-        layer = model.layers[position]
-        share, main = layer.profile.saturated, position in model.on_main
-        prior = position in model.heads and layer.std < 0.05 and layer.traits.activation == "sigmoid" and 1e-4 < layer.mean < 0.5
-        if share > limits.saturation / (2 if main else 1) and not prior and not model.is_pretrained(position):
-            fails = main and share > limits.saturation
-            yield Hit(
-                "fail" if fails else "warn", (model.blame(position),), f"{share:.0%} of the output of {layer.label} is saturated",
-                share, limits.saturation / (2 if main and share <= limits.saturation else 1), partial(remedy.mend_layer, model, position), position,
-            )  # fmt: skip
+    saturated = [
+        (position, layer)
+        for position, layer in enumerate(model.layers)
+        if layer.profile.saturated > limits.saturation and position in model.live
+        if not (_holds_prior(model, position) or model.is_pretrained(position))
+    ]
+    left = math.prod(
+        1 - layer.profile.saturated for position, layer in saturated if position in model.on_main
+    )
+    for position, layer in saturated:
+        share, fails = layer.profile.saturated, left < _LEFT and position in model.on_main
+        message = f"{share:.0%} of the output of {layer.label} is saturated"
+        fix = partial(remedy.mend_layer, model, position)
+        yield Hit(
+            "fail" if fails else "warn",
+            (model.blame(position),),
+            message,
+            share,
+            limits.saturation,
+            fix,
+            position,
+        )
+
+
+def _holds_prior(model: Structure, position: int) -> bool:
+    layer = model.layers[position]
+    return (
+        position in model.heads
+        and layer.traits.activation == "sigmoid"
+        and layer.std < 0.05
+        and 1e-4 < layer.mean < 0.5
+    )

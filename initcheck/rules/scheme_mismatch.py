@@ -38,7 +38,11 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     misfits = defaultdict(list)
     for matrix in model.fresh_matrices:
         position = model.place(matrix)
-        if position not in model.on_main or position in model.heads or not (matrix.use.direct and matrix.std > 0):
+        if (
+            position not in model.on_main
+            or position in model.heads
+            or not (matrix.use.direct and matrix.std > 0)
+        ):
             continue
         name, slope = remedy.activation_of(model, matrix)
         if name == "linear" or model.scale_is_removed(position):

@@ -33,7 +33,9 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     cloned = [p for p in model.fresh_matrices if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
-    feeds_uniform = {matrix.name for at in uniform for p in model.feeding(at) if (matrix := model.matrix_at(p))}
+    feeds_uniform = {
+        matrix.name for at in uniform for p in model.feeding(at) if (matrix := model.matrix_at(p))
+    }
     for matrix in cloned:
         position = model.place(matrix)
         stuck = matrix.name in feeds_uniform
@@ -46,4 +48,12 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
         fails = stuck or (matrix.clones > 0.9 and position in model.on_main)
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
-        yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
+        yield Hit(
+            "fail" if fails else "warn",
+            (matrix.name,),
+            message,
+            matrix.clones,
+            limits.symmetry,
+            fix,
+            position,
+        )

@@ -28,8 +28,15 @@ def tied_embedding(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     for position in sorted(model.heads):
         table, head = model.matrix_at(position), model.layers[position]
-        if table and table.use.job == "embedding" and not table.pretrained and model.end in model.children[position]:
+        if (
+            table
+            and table.use.job == "embedding"
+            and not table.pretrained
+            and model.end in model.children[position]
+        ):
             if head.std > _LOGIT_STD:
                 message = f"{table.name} (std {number(table.std)}) is also the head, and gives logits of std {number(head.std)}"
-                fix = f"nn.init.normal_({remedy.tensor(table.name)}, std={min(0.02, table.std / head.std):.2g})"
+                fix = (
+                    f"nn.init.normal_({remedy.tensor(table.name)}, std={min(0.02, table.std / head.std):.2g})"
+                )
                 yield Hit("warn", (table.name, *table.aliases), message, head.std, _LOGIT_STD, fix)

@@ -30,7 +30,9 @@ def token_collapse(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     attending = [position for position, layer in enumerate(model.layers) if layer.role == "attention"]
     for path in model.main_paths if attending else ():
-        sequences = [p for p in path.layers if len(model.layers[p].shape) == 3 and model.layers[p].role == "sum"]
+        sequences = [
+            p for p in path.layers if len(model.layers[p].shape) == 3 and model.layers[p].role == "sum"
+        ]
         alike = [p for p in sequences if p > attending[0] and _cosine(model.layers[p]) > _COSINE]
         if alike and alike[-1] == sequences[-1] and _cosine(model.layers[sequences[0]]) < _COSINE:
             if not model.is_pretrained(alike[-1]):

@@ -24,4 +24,6 @@ def unregistered_parameter(model: Structure, limits: Thresholds) -> Iterator[Hit
     for name in model.record.unregistered:
         attribute = name.rpartition(".")[2]
         message = f"{name} holds weights that the model uses but does not register, so they never train"
-        yield Hit("fail", (name,), message, fix=f"self.{attribute} = nn.ModuleList(...)  # or nn.Parameter(...)")
+        yield Hit(
+            "fail", (name,), message, fix=f"self.{attribute} = nn.ModuleList(...)  # or nn.Parameter(...)"
+        )

@@ -31,10 +31,21 @@ def unstable_steps(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     steps, fix = model.record.steps, "optimizer: {lr: ...}  # a tenth of the rate, or a warm-up"
     last = steps[-1]
-    broken = [name for name, norm in (*last.grad_norms.items(), *last.parameter_norms.items()) if not math.isfinite(norm)]
+    broken = [
+        name
+        for name, norm in (*last.grad_norms.items(), *last.parameter_norms.items())
+        if not math.isfinite(norm)
+    ]
     if broken or not math.isfinite(last.loss):
         what = "loss" if not math.isfinite(last.loss) else "gradient or update"
-        yield Hit("fail", tuple(broken), f"the {what} is NaN or Inf at step {len(steps)}", len(steps), fix=fix, kind="nan")
+        yield Hit(
+            "fail",
+            tuple(broken),
+            f"the {what} is NaN or Inf at step {len(steps)}",
+            len(steps),
+            fix=fix,
+            kind="nan",
+        )
     for name, parameter in model.parameters.items():
         if name not in last.parameter_norms:
             continue
@@ -48,4 +59,12 @@ def unstable_steps(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         died = len(steps) > _DEAD_STEPS and gradients[-_DEAD_STEPS:] == [0] * _DEAD_STEPS and any(gradients)
         if died and parameter.use.job in ("matrix", "recurrent") and last.loss > 1e-3 * steps[0].loss:
             step = max(number for number, gradient in enumerate(gradients, 1) if gradient) + 1
-            yield Hit("fail", (name,), f"the gradient of {name} dies at step {step} and stays zero", 0, 0, fix, kind="dead")
+            yield Hit(
+                "fail",
+                (name,),
+                f"the gradient of {name} dies at step {step} and stays zero",
+                0,
+                0,
+                fix,
+                kind="dead",
+            )

@@ -23,7 +23,8 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     A mean beyond half a std, or one that adds up over the fan-in to several times the random part.
-    It fails when that holds for most hidden layers, and warns otherwise.
+    It fails when that holds for most hidden layers, and warns otherwise, or where a LayerNorm
+    after the layer subtracts the shared part again.
 
     ## Why it matters
     The mean adds up over all inputs while the random part grows only with their square root, so every
@@ -34,7 +35,7 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     shifted = [matrix for matrix in model.fresh_matrices if matrix.trainable and _is_shifted(matrix)]
     hidden = {p.name for p in model.fresh_matrices if model.place(p) not in model.heads}
-    widespread = sum(p.name in hidden for p in shifted) > max(1, len(hidden) / 2)
+    widespread = sum(p.name in hidden and not _centred(model, p) for p in shifted) > max(1, len(hidden) / 2)
     for matrix in shifted:
         message = (
             f"{matrix.name} has mean {number(matrix.mean)} against std {number(matrix.std)}, "
@@ -42,11 +43,21 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         shift = abs(matrix.mean) / matrix.std
-        yield Hit("fail" if widespread else "warn", (matrix.name,), message, shift, _SHIFT, fix, model.place(matrix))
+        yield Hit(
+            "fail" if widespread else "warn", (matrix.name,), message, shift, _SHIFT, fix, model.place(matrix)
+        )
+
+
+def _centred(model: Structure, matrix: Parameter) -> bool:
+    position = model.place(matrix)
+    norm = model.next_norm[position]
+    return norm is not None and model.normalized_at_once(position) and not norm.traits.over_batch
 
 
 def _is_shifted(matrix: Parameter) -> bool:
     if not matrix.std > 0 or matrix.zeros > 0.6:  # an identity or a one-tap kernel is positive by design
         return False
     shift = abs(matrix.mean) / matrix.std
-    return shift * math.sqrt(matrix.size) > _EVIDENCE and (shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4)
+    return shift * math.sqrt(matrix.size) > _EVIDENCE and (
+        shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4
+    )

@@ -19,6 +19,7 @@ from initcheck.structure import Structure
 _LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
 _SMALLEST_GAIN = 0.03
 _AMONG_PEERS = 6.0
+_MANY = 6
 
 
 @rule(explains={*SYMPTOMS, "scheme-mismatch", "drowned-term"})
@@ -27,11 +28,12 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     Its gain, std times sqrt(fan): over 5 or under 0.03 by whichever fan is kinder. And its std against
-    the same matrix in the other blocks: 6x from their median.
+    the same matrix in the other blocks: 6x from their median. It warns, and fails when six or more
+    layers of the main path are too small.
 
     ## Why it matters
-    Large weights saturate what follows. Behind a norm they look harmless but barely learn, since each
-    step is tiny beside them. Small ones starve the layers after them.
+    Large weights saturate what follows, and small ones starve it. Behind a norm they look harmless,
+    but large ones barely learn, and small ones are overwritten by every step.
 
     ## How to fix it
     Redraw the matrix at the size that the activation after it calls for.
@@ -41,6 +43,9 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     judged = [p for p in model.fresh_matrices if p.use.direct and p.std > 0 and not _rescaled(model, p)]
     hits = [hit for matrix in judged if (hit := _for_fans(model, matrix))]
+    tiny = [hit for hit in hits if hit.kind == "small" and hit.at in model.on_main]
+    if len(tiny) >= _MANY:
+        hits = [hit._replace(severity="fail") if hit.kind == "small" else hit for hit in hits]
     flagged = {hit.where[0] for hit in hits}
     usual: dict[int, float] = {}
     for matrix in model.matrices:
@@ -49,11 +54,24 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             if id(group) not in usual:
                 usual[id(group)] = median(p.std for p in group if p.std > 0)
             change = matrix.std / usual[id(group)]
-            if factor(change) > _AMONG_PEERS * (3 if matrix.pretrained else 1) and not _small_by_design(model, matrix, change):
+            if factor(change) > _AMONG_PEERS * (3 if matrix.pretrained else 1) and not _small_by_design(
+                model, matrix, change
+            ):
                 size = times(change, "larger by", "smaller by")
                 message = f"{matrix.name} has std {number(matrix.std)}, {size} than its role in other blocks"
                 fix = partial(remedy.redraw, model, matrix, like_peers=True)
-                hits.append(Hit("warn", (matrix.name,), message, factor(change), _AMONG_PEERS, fix, model.place(matrix), "peers"))
+                hits.append(
+                    Hit(
+                        "warn",
+                        (matrix.name,),
+                        message,
+                        factor(change),
+                        _AMONG_PEERS,
+                        fix,
+                        model.place(matrix),
+                        "peers",
+                    )
+                )
     yield from sorted(hits, key=lambda hit: hit.at)
 
 
@@ -71,12 +89,16 @@ def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     low, high = (matrix.rms * math.sqrt(fan) for fan in sorted((use.fan_in, use.fan_out)))
     if low > _LARGEST_GAIN:
         kind, value, limit = "large", low, _LARGEST_GAIN
-    elif high < _SMALLEST_GAIN and not (position in model.heads or model.ends_branch(position) or model.is_gate(position)):
+    elif high < _SMALLEST_GAIN and not (
+        position in model.heads or model.ends_branch(position) or model.is_gate(position)
+    ):
         kind, value, limit = "small", high, _SMALLEST_GAIN
     else:
         return None
     wanted = remedy.conventional_std(model, matrix)
     message = f"{matrix.name} has std {number(matrix.std)}, where a fan-in of {use.fan_in:g} calls for about {number(wanted)}"
     peer = remedy.peer_std(model, matrix)
-    fix = partial(remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS))
+    fix = partial(
+        remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS)
+    )
     return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind)

@@ -2,6 +2,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from initcheck.record import Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import (
     Hit,
@@ -37,33 +38,83 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     if not model.layers or not math.isfinite(sum(seen.grad_norms.values())):
         raise Skipped("the gradients are not finite")
     reached = [p for p in trainable if seen.grad_norms.get(p.name) or p.grad_norm]
-    modules, roles = {p.module for p in reached}, {role_of(p.name) for p in reached}
-    names = {p.name for p in reached}
+    names, modules = {p.name for p in reached}, {p.module for p in reached}
     # A bias before a norm, or on attention's keys, has no gradient by construction.
-    cut = [p for p in trainable if p.name not in names and not (p.use.job in ("bias", "shift") and p.module in modules)]
-    returned = model.upstream(seen.outputs) if cut else set()
-    dropped = model.upstream(tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)) if cut else set()
-    for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
+    cut = [
+        p
+        for p in trainable
+        if p.name not in names and not (p.use.job in ("bias", "shift") and p.module in modules)
+    ]
+    if cut:
+        yield from _cut_off(model, cut, reached)
+    if record.gates:
+        yield Hit(
+            "note",
+            record.gates,
+            f"{record.gates[0]} starts closed and gets a gradient, so it was opened to judge what it hides",
+            kind="gates",
+        )
+
+
+def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -> Iterator[Hit]:
+    seen = model.record.opened
+    modules, roles = {p.module for p in reached}, {role_of(p.name) for p in reached}
+    returned = model.upstream(seen.outputs)
+    # Stochastic depth may have dropped a branch for the whole batch.
+    dropped = model.upstream(
+        tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)
+    )
+    for parameter in sorted(
+        cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))
+    ):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
         if position is None or position not in model.live:
             if position in returned:
-                yield Hit("note", (name,), f"{name} feeds only an output that this loss does not read", kind="aside")
+                yield Hit(
+                    "note", (name,), f"{name} feeds only an output that this loss does not read", kind="aside"
+                )
             elif position is None and role_of(name) in roles:
-                yield Hit("note", (name,), f"{name} was idle for this batch, while others of its role ran", kind="idle")
+                yield Hit(
+                    "note",
+                    (name,),
+                    f"{name} was idle for this batch, while others of its role ran",
+                    kind="idle",
+                )
             else:
-                yield Hit("warn", (name,), f"{name} plays no part in the output, so it never trains", 0, 0, freeze, kind="unused")
+                yield Hit(
+                    "warn",
+                    (name,),
+                    f"{name} plays no part in the output, so it never trains",
+                    0,
+                    0,
+                    freeze,
+                    kind="unused",
+                )
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
             yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut")
         elif parameter.rms == 0 and parameter.use.job in ("matrix", "gain") and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
-            fix = remedy.redraw(model, parameter) if parameter.use.job == "matrix" else f"nn.init.ones_({remedy.tensor(name)})"
+            fix = (
+                remedy.redraw(model, parameter)
+                if parameter.use.job == "matrix"
+                else f"nn.init.ones_({remedy.tensor(name)})"
+            )
             yield Hit("fail", (name,), message, 0, 0, fix, position, "zero")
         elif position in model.on_main and parameter.module not in modules:
-            yield Hit("fail", (name,), f"the gradient of {name} is exactly zero", 0, 0, partial(remedy.mend_layer, model, position), position, "zero")
+            yield Hit(
+                "fail",
+                (name,),
+                f"the gradient of {name} is exactly zero",
+                0,
+                0,
+                partial(remedy.mend_layer, model, position),
+                position,
+                "zero",
+            )
         elif position not in dropped:
             message = f"the gradient of {name} is exactly zero for this batch"
-            yield Hit("warn", (name,), message, 0, 0, partial(remedy.mend_layer, model, position), position, "zero")
-    if record.gates:
-        yield Hit("note", record.gates, f"{record.gates[0]} starts closed and gets a gradient, so it was opened to judge what it hides", kind="gates")
+            yield Hit(
+                "warn", (name,), message, 0, 0, partial(remedy.mend_layer, model, position), position, "zero"
+            )

@@ -70,7 +70,10 @@ ACTIVATIONS = {
     "linear": Advice(*_LECUN, "With no activation, this keeps the variance as it is.", _LECUN_LINE),
 }  # fmt: skip
 _PER_GATE = "for gate in layer.weight_hh_l0.chunk({}): nn.init.orthogonal_(gate)"
-_ORTHOGONAL = ({"match": "*weight_hh*", "scheme": "orthogonal"}, "W^T W = I, one gate at a time; Xavier for weight_ih")
+_ORTHOGONAL = (
+    {"match": "*weight_hh*", "scheme": "orthogonal"},
+    "W^T W = I, one gate at a time; Xavier for weight_ih",
+)
 _STEPS = "The recurrent matrix is applied at every step, so any gain other than 1 compounds."
 LAYERS = {
     "lstm": Advice(

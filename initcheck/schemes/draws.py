@@ -38,7 +38,9 @@ def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if hasattr(tensor, "device_mesh"):  # sharded: keep this rank's part
         from torch.distributed.tensor import distribute_tensor
 
-        values = distribute_tensor(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)  # type: ignore[attr-defined]
+        values = distribute_tensor(
+            values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None
+        )  # type: ignore[attr-defined]
     with torch.no_grad():
         tensor.copy_(values)
 
@@ -79,7 +81,9 @@ def lecun(w: torch.Tensor, fan_in: float, gain: float = 1.0, distribution: str =
     with_std(w, gain / math.sqrt(fan_in), distribution)
 
 
-def xavier(w: torch.Tensor, fan_in: float, fan_out: float, gain: float = 1.0, distribution: str = "normal") -> None:
+def xavier(
+    w: torch.Tensor, fan_in: float, fan_out: float, gain: float = 1.0, distribution: str = "normal"
+) -> None:
     with_std(w, gain * math.sqrt(2 / (fan_in + fan_out)), distribution)
 
 

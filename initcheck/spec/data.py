@@ -37,13 +37,22 @@ def as_tensors(value: Any) -> Any:
 
 
 def split(
-    batch: Any, model: nn.Module, *, wants_targets: bool, inputs: Sequence[str] | None = None, targets: str | None = None
+    batch: Any,
+    model: nn.Module,
+    *,
+    wants_targets: bool,
+    inputs: Sequence[str] | None = None,
+    targets: str | None = None,
 ) -> tuple[tuple, dict[str, Any], Any]:
     """Positional inputs, keyword inputs and targets."""
     if isinstance(batch, tuple | list):
         if len(batch) < 2 or not wants_targets:
             return tuple(batch), {}, None
-        return ((), dict(batch[0]), batch[1]) if isinstance(batch[0], Mapping) else (tuple(batch[:-1]), {}, batch[-1])
+        return (
+            ((), dict(batch[0]), batch[1])
+            if isinstance(batch[0], Mapping)
+            else (tuple(batch[:-1]), {}, batch[-1])
+        )
     if not isinstance(batch, Mapping):
         return (batch,), {}, None
     for key in [*(inputs or ()), *([targets] if targets else [])]:
@@ -57,6 +66,10 @@ def split(
     if not named:
         raise InitcheckError("it holds no input")
     found = None if targets is None else batch[targets]
-    if len(named) == 1 and wants_targets and next(iter(named)) not in inspect.signature(model.forward).parameters:
+    if (
+        len(named) == 1
+        and wants_targets
+        and next(iter(named)) not in inspect.signature(model.forward).parameters
+    ):
         return tuple(named.values()), {}, found
     return (), named, found

@@ -1,15 +1,18 @@
-"""From a list of layers to a model. Sizes are inferred on the meta device, before anything is allocated."""
+"""From a list of layers to a model. Sizes are inferred on an empty batch, before any memory is filled."""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from initcheck.errors import InitcheckError, describe, nearest
+from initcheck.probe import ops
 from initcheck.schemes.names import spelling
 from initcheck.spec import blocks
 from initcheck.spec.load import Source
@@ -78,7 +81,9 @@ class Planner:
             shortcut, flow = self.plan(item["shortcut"], flow, (*path, "shortcut"), f"{name}.shortcut.")
             parts += (shortcut,)
         if result.shape != flow.shape:
-            problem = f"layer {name} (residual) cannot add its branch's {list(result.shape)} to {list(flow.shape)}"
+            problem = (
+                f"layer {name} (residual) cannot add its branch's {list(result.shape)} to {list(flow.shape)}"
+            )
             raise self._error(path, f"{problem}. Change the branch, or give the block a `shortcut`.")
         return Planned(blocks.Residual, self._line(path), parts), result
 
@@ -125,7 +130,9 @@ def assemble(planned: list[Planned], made: Callable[[nn.Module, int | None], Non
 def _infer(item: Any, flow: Flow, name: str) -> tuple[Callable[[], nn.Module], Flow, int]:
     if isinstance(item, dict) and len(item) != 1:
         hint = nearest(str(next(iter(item), "")), ["repeat", "residual"]).partition(" Known")[0]
-        raise InitcheckError(f"a layer is one name with its arguments indented under it, but this has {list(item)}.{hint}")
+        raise InitcheckError(
+            f"a layer is one name with its arguments indented under it, but this has {list(item)}.{hint}"
+        )
     given_name, given = next(iter(item.items())) if isinstance(item, dict) else (item, None)
     kinds = _kinds()
     kind = kinds.get(spelling(str(given_name).removeprefix("torch.").removeprefix("nn.").removesuffix("()")))
@@ -136,16 +143,39 @@ def _infer(item: Any, flow: Flow, name: str) -> tuple[Callable[[], nn.Module], F
     arguments = _arguments(kind, given, flow, label)
     make = partial(kind, **arguments)
     try:
-        with torch.device("meta"):
-            layer = make()
+        with _Unfilled():
+            layer = make().eval()
     except Exception as error:
         raise InitcheckError(f"{label}: {describe(error)}") from error
     try:
-        result = blocks.through(layer, torch.empty(flow.shape, dtype=flow.dtype, device="meta"))
+        shape, dtype = _output_of(layer, flow)
     except Exception as error:
-        raise InitcheckError(f"{label} cannot take an input of shape {list(flow.shape)}: {describe(error)}") from error
+        raise InitcheckError(
+            f"{label} cannot take an input of shape {list(flow.shape)}: {describe(error)}"
+        ) from error
     size = sum(tensor.numel() for tensor in layer.state_dict().values())
-    return make, Flow(tuple(result.shape), result.dtype, flow.tokens), size
+    return make, Flow(shape, dtype, flow.tokens), size
+
+
+class _Unfilled(TorchFunctionMode):
+    """Skips initialization, so that a layer's memory is reserved and never touched."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if ops.identify(func)[1]:
+            return args[0] if args else (kwargs or {})["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def _output_of(layer: nn.Module, flow: Flow) -> tuple[tuple[int, ...], torch.dtype]:
+    """The meta device serves every layer and words errors with real shapes, but takes a second to load."""
+    with suppress(Exception):
+        result = blocks.through(layer, torch.empty(0, *flow.shape[1:], dtype=flow.dtype))
+        if len(result) == 0 and getattr(layer, "start_dim", 1) != 0:
+            return (flow.shape[0], *result.shape[1:]), result.dtype
+    result = blocks.through(layer.to("meta"), torch.empty(flow.shape, dtype=flow.dtype, device="meta"))
+    return tuple(result.shape), result.dtype
 
 
 def _arguments(kind: type[nn.Module], given: Any, flow: Flow, label: str) -> dict[str, Any]:
@@ -155,7 +185,11 @@ def _arguments(kind: type[nn.Module], given: Any, flow: Flow, label: str) -> dic
     required = [name for name, default in accepted.items() if default is inspect.Parameter.empty]
     if not isinstance(given, dict):
         values = given if isinstance(given, list) else [] if given is None else [given]
-        if len(required) == 1 and len(values) > 1 and required[0] in ("output_size", "normalized_shape", "padding"):
+        if (
+            len(required) == 1
+            and len(values) > 1
+            and required[0] in ("output_size", "normalized_shape", "padding")
+        ):
             values = [values]
         # With all of PyTorch's required arguments a list is in PyTorch's order; with fewer, sizes are left out.
         names = [name for name in accepted if len(values) >= len(required) or name not in inferred]

@@ -9,7 +9,12 @@ from initcheck.settings import Ignore, Names, Strict, Thresholds
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _DTYPES |= {"double": "float64", "long": "int64", "int": "int64"}
-_LOSSES = {"crossentropy": "cross_entropy", "ce": "cross_entropy", "mse": "mse", "bcewithlogits": "bce_with_logits"}
+_LOSSES = {
+    "crossentropy": "cross_entropy",
+    "ce": "cross_entropy",
+    "mse": "mse",
+    "bcewithlogits": "bce_with_logits",
+}
 
 
 def _dtype(name: Any) -> Any:
@@ -33,13 +38,16 @@ def _no_bool(value: Any) -> Any:
 def _one_of(model: Strict, *keys: str) -> None:
     given = [key for key in keys if key in model.model_fields_set]
     if len(given) != 1:
-        raise ValueError(f"needs exactly one of {', '.join(keys)}" + (f", but has {' and '.join(given)}" if given else ""))
+        raise ValueError(
+            f"needs exactly one of {', '.join(keys)}" + (f", but has {' and '.join(given)}" if given else "")
+        )
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 FloatType = Annotated[Literal["float16", "bfloat16", "float32", "float64"], BeforeValidator(_dtype)]
 AnyType = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64", "int64", "int32", "uint8", "bool"], BeforeValidator(_dtype)
+    Literal["float16", "bfloat16", "float32", "float64", "int64", "int32", "uint8", "bool"],
+    BeforeValidator(_dtype),
 ]
 Key = str | int
 
@@ -47,7 +55,9 @@ Key = str | int
 class InputSpec(Strict):
     """One sample of one input, or a plain value."""
 
-    shape: Annotated[list[Count], BeforeValidator(parse_shape, json_schema_input_type=list[int] | int | str)] = []
+    shape: Annotated[
+        list[Count], BeforeValidator(parse_shape, json_schema_input_type=list[int] | int | str)
+    ] = []
     tokens: Count | None = Field(None, le=2**62, description="Ids below this number.")
     mean: float = 0
     std: float = Field(1, ge=0)
@@ -60,7 +70,9 @@ class InputSpec(Strict):
     def _consistent(self) -> Self:
         _one_of(self, "shape", "value")
         given = self.model_fields_set
-        ways = [key for key in ("tokens", "range", "fill", "value") if key in given] + sorted(given & {"mean", "std"})[:1]
+        ways = [key for key in ("tokens", "range", "fill", "value") if key in given] + sorted(
+            given & {"mean", "std"}
+        )[:1]
         if len(ways) > 1:
             raise ValueError(f"has both {ways[0]} and {ways[1]}")
         if self.range and self.range[0] >= self.range[1]:
@@ -77,7 +89,9 @@ class HydraSpec(Strict):
 class ModelSpec(Strict):
     """Where the model comes from, and what is done to it before `init`."""
 
-    layers: list[str | dict[str, Any]] | None = Field(None, min_length=1, description="torch.nn layers by name.")
+    layers: list[str | dict[str, Any]] | None = Field(
+        None, min_length=1, description="torch.nn layers by name."
+    )
     factory: str | None = Field(None, description="file.py:name or module:name. Runs that code.")
     timm: str | None = Field(None, description="A timm model name.")
     transformers: str | None = Field(None, description="A hub name, model type, folder or config.json.")
@@ -226,7 +240,9 @@ class Spec(Strict):
     class_prior: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
     dtype: FloatType | None = Field(None, description="Cast the model and its inputs.")
     autocast: Annotated[Literal["float16", "bfloat16"], BeforeValidator(_dtype)] | None = None
-    optimizer: Annotated[OptimizerSpec, _short(str | OptimizerSpec, _optimizer)] = Field(default_factory=OptimizerSpec)
+    optimizer: Annotated[OptimizerSpec, _short(str | OptimizerSpec, _optimizer)] = Field(
+        default_factory=OptimizerSpec
+    )
     pythonpath: Names = Field([], description="Folders to import from, relative to the spec.")
     thresholds: Thresholds = Field(default_factory=Thresholds)
     ignore: list[Ignore] = []

@@ -47,18 +47,24 @@ def parse(text: bytes | str) -> tuple[Any, yaml.Node | None]:
         mark = error.problem_mark or error.context_mark
         began = error.context_mark.line + 1 if error.context_mark else 0
         context = f" ({error.context}, from line {began})" if error.context and began else ""
-        hint = '. Put a glob that starts with * in quotes' if "alias" in context else ""
-        raise InitcheckError(f"line {mark.line + 1 if mark else 1}: bad YAML: {error.problem}{context}{hint}") from error
+        hint = ". Put a glob that starts with * in quotes" if "alias" in context else ""
+        raise InitcheckError(
+            f"line {mark.line + 1 if mark else 1}: bad YAML: {error.problem}{context}{hint}"
+        ) from error
     except (yaml.YAMLError, ValueError) as error:
         raise InitcheckError(f"bad YAML: {str(error).splitlines()[0]}") from error
 
 
 def dump(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110, allow_unicode=True)
+    return yaml.dump(
+        data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110, allow_unicode=True
+    )
 
 
 def inline(data: Any) -> str:
-    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=10**6).strip()[1:-1]
+    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=10**6).strip()[
+        1:-1
+    ]
 
 
 def line_of(root: yaml.Node | None, path: Iterable[str | int]) -> int | None:
@@ -85,7 +91,9 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
         line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise InitcheckError(f"line {line}: *{event.anchor} is no finished anchor. Put a glob in quotes.")
+                raise InitcheckError(
+                    f"line {line}: *{event.anchor} is no finished anchor. Put a glob in quotes."
+                )
             values += anchors[event.anchor][0]
             deepest[-1] = max(deepest[-1], anchors[event.anchor][1])
         elif isinstance(event, yaml.ScalarEvent):
@@ -102,7 +110,9 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
         if len(opened) + deepest[-1] > MAX_DEPTH:
             raise InitcheckError(f"line {line}: the spec is nested more than {MAX_DEPTH} deep")
         if values > MAX_VALUES:
-            raise InitcheckError(f"line {line}: the spec has more than {MAX_VALUES:,} values, counting aliases")
+            raise InitcheckError(
+                f"line {line}: the spec has more than {MAX_VALUES:,} values, counting aliases"
+            )
 
 
 def _check_keys(node: yaml.Node) -> None:
@@ -114,6 +124,8 @@ def _check_keys(node: yaml.Node) -> None:
         for key, value in node.value:
             name, line = str(key.value), key.start_mark.line + 1
             if name in lines:
-                raise InitcheckError(f"line {line}: the key {name!r} is repeated; it is also on line {lines[name]}")
+                raise InitcheckError(
+                    f"line {line}: the key {name!r} is repeated; it is also on line {lines[name]}"
+                )
             lines[name] = line
             _check_keys(value)

@@ -1,0 +1,154 @@
+"""`initcheck.check` and its peers, as multiples of a bare forward and backward pass.
+
+    python benchmarks/speed.py [--peers] [MODEL...]
+
+Each round times the bare pass and then each tool, and the median of the rounds' ratios is printed.
+The peers come from PyPI: pip install torchmortem syndset torchtest2 torchlens
+"""
+
+import contextlib
+import io
+import subprocess
+import sys
+import time
+import warnings
+from statistics import median
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import initcheck
+
+
+class Logits(nn.Module):
+    """The peers take only a model that returns a tensor."""
+
+    def __init__(self, name, **config):
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(name, use_cache=False, **config)
+        self.model = transformers.AutoModelForCausalLM.from_config(config)
+
+    def forward(self, ids):
+        return self.model(ids).logits.flatten(0, 1)
+
+
+def language(name, shape, **config):
+    return Logits(name, **config), torch.randint(8000, shape), torch.randint(8000, (shape[0] * shape[1],))
+
+
+def vision(name, batch=4):
+    import torchvision
+
+    return torchvision.models.get_model(name), torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+
+
+def mlp(depth):
+    model = nn.Sequential(*(part for _ in range(depth) for part in (nn.Linear(256, 256), nn.ReLU())))
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return model[:-1], torch.randn(32, 256), torch.randint(256, (32,))
+
+
+LLAMA = {
+    "vocab_size": 8000,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 12,
+}
+MODELS = {
+    "gpt2": lambda: language("gpt2", (4, 64)),
+    "resnet50": lambda: vision("resnet50"),
+    "mlp100": lambda: mlp(100),
+    "llama": lambda: language("llama", (4, 128), **LLAMA),
+    "vgg16": lambda: vision("vgg16"),
+    "densenet121": lambda: vision("densenet121", 8),
+    "efficientnet_b0": lambda: vision("efficientnet_b0", 12),
+    "swin_t": lambda: vision("swin_t"),
+    "convnext_tiny": lambda: vision("convnext_tiny"),  # has gates, so it takes a second pass
+}
+
+
+def bare(model, inputs, targets):
+    F.cross_entropy(model(inputs), targets).backward()
+
+
+def ours(model, inputs, targets):
+    initcheck.check(model, inputs, targets, "cross_entropy")
+
+
+def torchmortem(model, inputs, targets):
+    from torchmortem import Autopsy
+
+    with Autopsy(model) as autopsy:
+        (loss := F.cross_entropy(model(inputs), targets)).backward()
+        autopsy.step(loss=loss.item())
+
+
+def syndset(model, inputs, targets):
+    import syndset
+
+    syndset.audit(model, inputs, targets, F.cross_entropy, run_overfit=False)
+
+
+def torchtest2(model, inputs, targets):
+    import torchtest2
+
+    torchtest2.check_model(model, inputs, targets, loss_fn=F.cross_entropy, skip=["overfit_batch"])
+
+
+def torchlens(model, inputs, targets):
+    import torchlens
+    from torchlens.debug import gradient_flow_audit
+
+    log = torchlens.trace(model, inputs, capture=torchlens.options.CaptureOptions(save_grads=True))
+    log.log_backward(F.cross_entropy(log[log.output_layers[0]].out, targets))
+    gradient_flow_audit(log)
+    log.cleanup()
+
+
+def seconds(tool, model, inputs, targets):
+    """Every tool's time includes freeing the gradients that it made."""
+    began = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        tool(model, inputs, targets)
+    model.zero_grad()
+    return time.perf_counter() - began
+
+
+def compare(name, tool):
+    torch.manual_seed(0)
+    subject = MODELS[name]()
+    try:
+        once = seconds(bare, *subject) + seconds(tool, *subject)
+    except Exception as error:
+        return f"{tool.__name__} raises {type(error).__name__}"
+    rounds = [
+        (seconds(bare, *subject), seconds(tool, *subject)) for _ in range(min(max(int(30 / once), 3), 60))
+    ]
+    ratio, base = median(took / base for base, took in rounds), median(base for base, _ in rounds)
+    return f"initcheck {ratio:.2f} (bare {base:.3f} s)" if tool is ours else f"{tool.__name__} {ratio:.1f}"
+
+
+def main(arguments):
+    warnings.simplefilter("ignore")
+    for name in [argument for argument in arguments if argument in MODELS] or MODELS:
+        if "--torchlens" in arguments:
+            print(compare(name, torchlens))
+            continue
+        peers = (torchmortem, syndset, torchtest2) if "--peers" in arguments else ()
+        cells = [compare(name, tool) for tool in (ours, *peers)]
+        if peers:  # torchlens patches torch for the rest of its process
+            apart = subprocess.run(
+                [sys.executable, __file__, "--torchlens", name], stdout=subprocess.PIPE, text=True
+            )
+            cells.append(apart.stdout.strip() or "torchlens crashes")
+        print(f"{name}: {', '.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
