@@ -1,0 +1,78 @@
+"""Small models and helpers that several test files use."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import initcheck
+
+ROOT = Path(__file__).parents[1]
+CONFIGS = ROOT / "configs"
+LAYERS = "model: {layers: [{Linear: 32}, ReLU, {Linear: 4}]}\ninput: {shape: [16]}\n"
+
+
+def he(layer, scale=1.0):
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    layer.weight.data *= scale
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(depth=3, activation=nn.ReLU, scale=1.0, norm=None, width=64):
+    layers = []
+    for _ in range(depth):
+        layers += [he(nn.Linear(width, width), scale), *([norm(width)] if norm else []), activation()]
+    return nn.Sequential(*layers, nn.Linear(width, 10))
+
+
+class Net(nn.Module):
+    """A model from a forward function `(self, *inputs)` and its parts."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.run = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.run(self, *args, **kwargs)
+
+
+def residual(*layers):
+    return Net(lambda m, x: x + m.branch(x), branch=nn.Sequential(*layers))
+
+
+def resnet(blocks=4):
+    body = [residual(nn.LayerNorm(64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)) for _ in range(blocks)]
+    return nn.Sequential(nn.Linear(64, 64), *body, nn.LayerNorm(64), nn.Linear(64, 10))
+
+
+def encoder(depth=2, **options):
+    options = {"batch_first": True, "norm_first": True, **options}
+    layers = [nn.TransformerEncoderLayer(64, 4, 128, 0.0, **options) for _ in range(depth)]
+    return nn.Sequential(*layers, nn.LayerNorm(64), nn.Linear(64, 10))
+
+
+def edited(model, name, change):
+    with torch.no_grad():
+        change(model.state_dict(keep_vars=True)[name])
+    return model
+
+
+def check(model, inputs=None, **options):
+    inputs = torch.randn(48, 64) if inputs is None else inputs
+    return initcheck.check(model, inputs, **{"loss": "cross_entropy", **options})
+
+
+def rules_of(report):
+    return {finding.rule for finding in report.findings if finding.severity != "note"}
+
+
+def snapshot(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

@@ -1,0 +1,88 @@
+"""`check` leaves the caller's model and random state as it found them."""
+
+import gc
+import random
+
+import numpy as np
+import pytest
+import torch
+from models import Net, check, edited, mlp, resnet, same, snapshot
+from torch import nn
+
+import initcheck
+
+
+def restless(fail=False):
+    """It changes all that a forward pass can change."""
+
+    def forward(m, ids):
+        m.calls += 1
+        m.count = m.count + 1
+        m.scale.data.mul_(1.5)
+        ids += 0
+        x = m.body(m.embed(ids)) * m.scale * (1 + 0.01 * random.random() + 0.01 * np.random.rand())
+        if fail:
+            raise ValueError("late")
+        return x
+
+    body = edited(mlp(norm=nn.BatchNorm1d), "9.weight", nn.init.zeros_).insert(9, nn.Dropout(0.1))
+    nn.utils.parametrizations.spectral_norm(body[0])
+    model = Net(forward, embed=nn.Embedding(20, 64, max_norm=1), body=body, scale=nn.Parameter(torch.ones(10)), calls=0)
+    model.register_buffer("count", torch.zeros(()))
+    return model
+
+
+def everything(model):
+    hooks = [(len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
+    hooks += [len(p._post_accumulate_grad_hooks or ()) + len(p._backward_hooks or ()) for p in model.parameters()]
+    grads = [(id(p.grad), p.requires_grad) for p in model.parameters()]
+    chance = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+    return hooks, grads, [m.training for m in model.modules()], model.calls, chance, gc.isenabled()
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("fail", [False, True])
+def test_nothing_changes(fail, steps):
+    model, ids = restless(fail).eval(), torch.randint(20, (32,))
+    model.body[1].train()
+    model.embed.weight.grad = torch.ones(20, 64)
+    model.body[3].weight.register_post_accumulate_grad_hook(lambda p: p.data.zero_() and None)
+    weights, state = snapshot(model), everything(model)
+    if fail:
+        with pytest.raises(initcheck.InitcheckError, match="late"):
+            check(model, ids, steps=steps)
+    else:
+        assert check(model, ids, steps=steps).structure.record.gates == ("body.10.weight",)
+    assert everything(model) == state
+    assert same(snapshot(model), weights)
+    assert torch.equal(model.embed.weight.grad, torch.ones(20, 64))
+
+
+def test_inputs_and_a_loss_with_parameters_are_untouched():
+    inputs, scale = torch.randn(8, 64, requires_grad=True), nn.Parameter(torch.ones(()))
+    before = inputs.detach().clone()
+    check(nn.Sequential(nn.ReLU(inplace=True), mlp()), inputs, loss=lambda out, _: (scale * out).square().mean())
+    assert torch.equal(inputs, before)
+    assert inputs.grad is None
+    assert scale.grad is None
+
+
+def test_building_restores_the_deterministic_switch():
+    check(resnet)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(context):
+    model, inputs = mlp(), torch.randn(32, 64)
+    with context():
+        inside = check(model, inputs)
+    assert inside.to_dict() == check(model, inputs).to_dict()
+
+
+def test_lazy_modules_stay_materialized_with_fresh_statistics():
+    model = nn.Sequential(nn.LazyLinear(64), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(10))
+    assert check(model).verdict == "pass"
+    assert model[0].weight.shape == (64, 64)
+    assert model.training
+    assert not model[1].running_mean.any()

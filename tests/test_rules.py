@@ -1,0 +1,249 @@
+"""For each rule, a small model that has the fault; and healthy models that look as if they had one."""
+
+import copy
+
+import pytest
+import torch
+from models import ROOT, Net, check, edited, encoder, he, mlp, residual, resnet, rules_of
+from torch import nn
+from torch.nn import functional as F
+
+import initcheck
+from initcheck.report.manual import markdown
+from initcheck.rules import RULES
+
+TOKENS = {"inputs": torch.randint(100, (24, 16), generator=torch.Generator().manual_seed(0))}
+SEQUENCES = {"inputs": torch.randn(12, 40, 64, generator=torch.Generator().manual_seed(0))}
+
+
+def zero(model, *names):
+    for name in names:
+        edited(model, name, nn.init.zeros_)
+    return model
+
+
+def unfilled():
+    model = mlp()
+    model[2].weight = nn.Parameter(torch.empty(64, 64))
+    return model
+
+
+def tied(std, through_meta=False):
+    with torch.device("meta" if through_meta else "cpu"):
+        model = nn.Sequential(nn.Embedding(100, 64), *encoder()[:-1], nn.Linear(64, 100, bias=False))
+        model[-1].weight = model[0].weight
+    if through_meta:
+        for name, parameter in model.to_empty(device="cpu").named_parameters():
+            nn.init.normal_(parameter, parameter.ndim == 1 and "weight" in name, 0.02)
+    return edited(model, "0.weight", lambda w: w.normal_(0, std))
+
+
+def recurrent(kind, **options):
+    return Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=kind(64, 64, batch_first=True, **options), head=nn.Linear(64, 10))
+
+
+def with_positions(scale):
+    model = Net(lambda m, ids: m.rest(m.embed(ids) * scale + m.code), embed=nn.Embedding(100, 64), rest=encoder())
+    model.register_buffer("code", torch.arange(16 * 64.0).view(16, 64).sin())
+    return model
+
+
+def post_norm(depth):
+    model = encoder(depth, norm_first=False)
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            nn.init.xavier_normal_(parameter)
+    return model
+
+
+def between(function):
+    return Net(lambda m, x: m.head(function(m.body(x))), body=mlp()[:-1], head=nn.Linear(64, 10))
+
+
+def lora(a_scale):
+    adapter = Net(lambda m, x: m.base(x) + m.b(m.a(x)), base=he(nn.Linear(64, 64)).requires_grad_(False), a=nn.Linear(64, 4, False), b=nn.Linear(4, 64, False))
+    edited(zero(adapter, "b.weight"), "a.weight", lambda w: w.mul_(a_scale))
+    return nn.Sequential(adapter, nn.ReLU(), nn.Linear(64, 10))
+
+
+def default_stack(depth, dropout=0.0):
+    return nn.Sequential(*(p for _ in range(depth) for p in (nn.Linear(64, 64), nn.ReLU(), nn.Dropout(dropout))), nn.Linear(64, 10))
+
+
+def unlisted():
+    return Net(lambda m, x: m.head(m.hidden[0](x).relu()), hidden=[nn.Linear(64, 64)], head=nn.Linear(64, 10))
+
+
+def with_buffer(dtype, use):
+    model = Net(lambda m, x: m.body(use(m.extra, x)), body=mlp())
+    model.register_buffer("extra", torch.empty(64, dtype=dtype))
+    return model
+
+
+# rule, severity, the place to blame, a function that builds the model, options
+FAULTS = [
+    ("uninitialized", "fail", "2.weight", unfilled, {}),
+    ("uninitialized", "fail", "extra", lambda: with_buffer(torch.float32, lambda b, x: x * b), {}),
+    ("uninitialized", "fail", "extra", lambda: with_buffer(torch.int64, lambda b, x: x[:, b]), {}),
+    ("uninitialized", "fail", "extra", lambda: with_buffer(torch.bool, lambda b, x: x.masked_fill(~b, 0)), {}),
+    ("broken-tie", "fail", "4.weight", lambda: tied(0.02, through_meta=True), TOKENS),
+    ("unregistered-parameter", "fail", "hidden", unlisted, {}),
+    ("batchnorm-statistics", "fail", "1.running_var", lambda: zero(mlp(norm=nn.BatchNorm1d), "1.running_var"), {}),
+    ("sample-leak", "fail", "0.self_attn", lambda: encoder(batch_first=False), {**SEQUENCES, "batch_axis": 0}),
+    ("sample-leak", "warn", "0.self_attn", lambda: encoder(batch_first=False), SEQUENCES),
+    ("sample-leak", "fail", "rnn", lambda: Net(lambda m, x: m.head(m.rnn(x)[0].mean(1)), rnn=nn.GRU(64, 64), head=nn.Linear(64, 10)), SEQUENCES),
+    ("symmetry", "fail", "0.weight", lambda: mlp(scale=0), {}),
+    ("symmetry", "warn", "2.weight", lambda: edited(mlp(), "2.weight", lambda w: w[32:].copy_(w[:32])), {}),
+    ("tied-embedding", "fail", "0.weight", lambda: tied(1), TOKENS),
+    ("norm-gain", "fail", "4.weight", lambda: zero(mlp(norm=nn.LayerNorm), "4.weight"), {}),
+    ("weight-mean", "warn", "2.branch.1.weight", lambda: edited(resnet(), "2.branch.1.weight", torch.abs_), {}),
+    ("weight-outliers", "warn", "2.weight", lambda: edited(mlp(), "2.weight", lambda w: w[3, 5].fill_(12)), {}),
+    ("recurrent-gain", "fail", "rnn.weight_hh_l0", lambda: edited(recurrent(nn.RNN), "rnn.weight_hh_l0", nn.init.normal_), SEQUENCES),
+    ("weight-scale", "warn", "3.weight", lambda: edited(mlp(norm=nn.BatchNorm1d), "3.weight", lambda w: w.mul_(100)), {}),
+    ("weight-scale", "warn", "2.branch.3.weight", lambda: edited(resnet(), "2.branch.3.weight", lambda w: w.div_(50)), {}),
+    ("input-scale", "fail", "0", mlp, {"inputs": 255 * torch.rand(48, 64)}),
+    ("squashed-logits", "warn", "6", lambda: mlp().append(nn.Softmax(-1)), {}),
+    ("scheme-mismatch", "fail", "0.weight", lambda: default_stack(20), {}),
+    ("cloned-layers", "warn", "2.weight", lambda: (m := mlp(1)).insert(2, copy.deepcopy(m[0])).insert(3, nn.ReLU()), {}),
+    ("repeated-block", "warn", "1", lambda: (m := resnet(1)).insert(1, m[1]), {}),
+    ("forget-gate", "warn", "rnn", lambda: recurrent(nn.LSTM), SEQUENCES),
+    ("no-nonlinearity", "warn", "0", lambda: mlp(2, nn.Identity, 0.7), {}),
+    ("drowned-term", "warn", "embed", lambda: with_positions(8), TOKENS),
+    ("dead-relu", "fail", "2", lambda: edited(mlp(), "2.bias", lambda b: b.fill_(-2.5)), {}),
+    ("saturation", "fail", "0", lambda: edited(mlp(activation=nn.Tanh), "0.bias", lambda b: b.fill_(6)), {}),
+    ("activation-mean", "warn", "0", lambda: edited(mlp(1), "0.bias", lambda b: b.fill_(4)), {}),
+    ("activation-jump", "fail", "body.4", lambda: between(lambda x: x).apply(lambda m: isinstance(m, Net) and m.body.insert(5, Net(lambda _, x: x / 30))), {}),
+    ("activation-drift", "fail", "1.branch.2", lambda: nn.Sequential(*(residual(*mlp(1)[:2], he(nn.Linear(64, 64))) for _ in range(12)), nn.Linear(64, 10)), {}),
+    ("attention-saturated", "fail", "0.self_attn", lambda: edited(encoder(1), "0.self_attn.in_proj_weight", lambda w: w[:128].mul_(7)), SEQUENCES),
+    ("signal-lost", "fail", "body.4", lambda: between(lambda x: F.dropout(torch.tanh(x * 1e-5 + torch.linspace(-1, 1, 64)), 0.1)), {}),
+    ("token-collapse", "warn", None, lambda: post_norm(24), SEQUENCES),
+    ("dtype-range", "warn", "0", lambda: mlp(1, norm=nn.LayerNorm).half(), {"inputs": 4000 * torch.randn(48, 64).half()}),
+    ("non-finite", "fail", "1", lambda: mlp().insert(1, Net(lambda _, x: x.log())), {}),
+    ("non-finite", "fail", "1", lambda: mlp().insert(1, Net(lambda _, x: (x * (x > 0)).sqrt())), {}),
+    ("class-prior", "warn", "6", mlp, {"class_prior": [91] + [1] * 9}),
+    ("initial-loss", "fail", "6", lambda: edited(mlp(), "6.bias", lambda b: b[0].fill_(20)), {}),
+    ("zero-gradient", "fail", "body.4.weight", lambda: between(torch.detach), {}),
+    ("zero-gradient", "fail", "0.b.weight", lambda: lora(0), {}),
+    ("zero-gradient", "warn", "spare.weight", lambda: Net(lambda m, x: m.body(x), body=mlp(), spare=nn.Linear(3, 3)), {}),
+    ("gradient-flow", "fail", "0", lambda: mlp(32, norm=nn.BatchNorm1d), {}),
+    ("gradient-band", "warn", None, lambda: mlp(14, norm=nn.BatchNorm1d), {}),
+    ("unstable-steps", "fail", None, mlp, {"steps": 10, "optimizer": {"name": "sgd", "lr": 1e3}}),
+    ("nothing-judged", "warn", None, lambda: Net(lambda m, x: m.table.expand(len(x), -1), table=nn.Parameter(torch.zeros(10))), {}),
+]
+TESTED_ELSEWHERE = {"identical-shards", "replicas-differ", "active-adapter", "baseline-drift"}
+
+
+@pytest.mark.parametrize(("rule", "severity", "place", "build", "options"), FAULTS, ids=[case[0] for case in FAULTS])
+def test_a_fault_is_found_and_named(rule, severity, place, build, options):
+    report = check(build, **options)
+    cause = next((cause for cause in report.causes if cause.rule == rule), None)
+    assert cause is not None, str(report)
+    assert (cause.severity, report.verdict) == (severity, severity), str(report)
+    assert place is None or place in cause.where[:3]
+    assert cause.fix
+    assert max(map(len, str(report).splitlines())) <= 80
+
+
+def test_every_rule_has_a_case_and_a_manual():
+    assert {case[0] for case in FAULTS} | TESTED_ELSEWHERE == set(RULES)
+    for rule in RULES.values():
+        assert list(rule.sections)[:3] == ["What it checks", "Why it matters", "How to fix it"]
+        assert rule.explains <= set(RULES)
+    assert (ROOT / "docs/rules.md").read_text() == markdown(), "run make docs"
+
+
+def experts():
+    return Net(lambda m, x: m.experts[0](x), experts=nn.ModuleList([mlp(), mlp()]))
+
+
+def layer_scale():
+    blocks = [Net(lambda m, x: x + m.gain * m.f(x), f=mlp(1)[:2], gain=nn.Parameter(torch.full((64,), 1e-6))) for _ in range(3)]
+    return nn.Sequential(*blocks, nn.Linear(64, 10))
+
+
+def scratch(buffer, x):
+    return x + buffer.copy_(x.detach().mean(0))
+
+
+HEALTHY = {
+    "he relu": (mlp, {}),
+    "residual": (lambda: resnet(12), {}),
+    "transformer": (encoder, SEQUENCES),
+    "zero head": (lambda: zero(mlp(), "6.weight"), {}),
+    "nested gates": (lambda: zero(resnet(2), "1.branch.3.weight", "2.branch.3.weight", "4.weight"), {}),
+    "lora": (lambda: lora(1), {}),
+    "layer scale": (layer_scale, {}),
+    "idle expert": (experts, {}),
+    "frozen body": (lambda: nn.Sequential(mlp()[:-1].requires_grad_(False), nn.Linear(64, 10)), {}),
+    "unread output": (lambda: Net(lambda m, x: (m.a(x), m.b(x)), a=mlp(), b=mlp()), {}),
+    "scratch buffer": (lambda: with_buffer(torch.float32, scratch), {}),
+    "small tied table": (lambda: tied(0.02), TOKENS),
+    "positions in balance": (lambda: with_positions(1), TOKENS),
+    "time first": (lambda: encoder(batch_first=False), {**SEQUENCES, "batch_axis": 1}),
+    "masked logits": (lambda: Net(lambda m, x: m.body(x).masked_fill(torch.arange(10) > 7, -torch.inf), body=mlp()), {"targets": torch.arange(48) % 8}),
+    "stacked lstm": (lambda: nn.Sequential(nn.Embedding(100, 64), recurrent(nn.LSTM, num_layers=3)), TOKENS),
+    "small weights behind a norm": (lambda: mlp(3, scale=0.05, norm=nn.LayerNorm), {}),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_model_passes(name):
+    build, options = HEALTHY[name]
+    report = check(build, **options)
+    assert report.verdict == "pass", str(report)
+
+
+def test_an_excused_threshold_gets_a_note():
+    report = check(mlp(3, scale=0.05, norm=nn.LayerNorm))
+    assert any(note.rule == "activation-jump" and "later norm" in note.message for note in report.notes)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_many_fading_layers_are_one_cause(dropout):
+    report = check(default_stack(30, dropout))
+    assert [cause.rule for cause in report.causes] == ["scheme-mismatch"]
+    assert {"signal-lost", "gradient-flow"} <= {symptom.rule for symptom in report.symptoms(report.causes[0])}
+
+
+@pytest.mark.parametrize("build", [unfilled, lambda: mlp(scale=0), lambda: default_stack(10), lambda: mlp(scale=20)])
+def test_the_printed_remedy_mends_the_model(build):
+    report, model = check(build), build()
+    exec(report.causes[0].fix, {"model": model, "nn": nn, "torch": torch})
+    assert report.verdict == "fail"
+    assert check(model).verdict != "fail"
+
+
+def test_thresholds_can_be_set():
+    model = mlp()
+    assert check(model).verdict == "pass"
+    assert "dead-relu" in rules_of(check(model, thresholds={"dead_relu": 0.3}))
+    assert check(model, thresholds={"activation_jump": 1.2}).verdict == "fail"
+    with pytest.raises(initcheck.InitcheckError, match="Did you mean 'gradient_flow'"):
+        check(model, thresholds={"gradient_flwo": 3})
+
+
+def test_what_was_not_measured_is_skipped():
+    skipped = check(mlp().requires_grad_(False), torch.randn(1, 64), loss=None).skipped
+    assert {"initial-loss", "gradient-flow", "zero-gradient", "signal-lost", "uninitialized"} <= set(skipped)
+
+
+def test_an_ignored_finding_stays_visible():
+    report = check(between(torch.detach), ignore=[{"rule": "zero-gradient", "layers": "body.*", "reason": "stage one"}])
+    assert report.verdict == "pass"
+    assert [note.ignored for note in report.notes] == ["stage one"]
+
+
+def test_an_ignore_covers_only_its_layers():
+    report = check(between(torch.detach), ignore=[{"rule": "zero-gradient", "layers": ["body.0", "body.4"], "reason": "x"}])
+    assert report.causes[0].where == ("body.2.weight", "body.2.bias")
+
+
+def test_ignoring_a_cause_hides_no_other_fault():
+    report = check(default_stack(20), ignore=[{"rule": "scheme-mismatch", "reason": "known"}])
+    assert report.verdict == "fail"
+    assert all(finding.caused_by != "scheme-mismatch" for finding in report.findings)
+
+
+def test_a_stale_ignore_is_reported():
+    report = check(mlp(), ignore=[{"rule": "dead-relu", "reason": "old"}])
+    assert [finding.rule for finding in report.findings] == ["stale-ignore"]

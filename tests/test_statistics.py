@@ -1,0 +1,153 @@
+"""The reported figures against an independent computation."""
+
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Net, check, encoder, mlp
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from initcheck.probe import moments
+
+
+def reference(model, inputs, targets):
+    """In float64, with plain hooks and no in-place op."""
+    model, outputs = copy.deepcopy(model).double(), {}
+    for name, module in model.named_modules():
+        module.inplace = False
+        if not list(module.children()):
+            module.register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out}))
+    loss = F.cross_entropy(model(inputs.double()).flatten(0, -2), targets.flatten())
+    for output in outputs.values():
+        if output.requires_grad:
+            output.retain_grad()
+    loss.backward()
+    return loss.item(), outputs, dict(model.named_parameters())
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(3600, 10)
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "labels"),
+    [
+        (mlp, (32, 64), (32,)),
+        (lambda: mlp(activation=lambda: nn.ReLU(inplace=True)), (8, 50, 64), (8, 50)),
+        (convolutional, (8, 3, 32, 32), (8,)),
+    ],
+    ids=["plain", "in place on a view", "convolutional"],
+)
+def test_figures_match_float64(make, shape, labels):
+    model, inputs, targets = make(), torch.randn(shape), torch.randint(10, labels)
+    loss, outputs, parameters = reference(model, inputs, targets)
+    data = check(model, inputs, targets=targets).to_dict()
+    assert data["loss"]["value"] == pytest.approx(loss, rel=1e-5)
+    assert [layer["name"] for layer in data["layers"]] == ["input", *outputs]
+    for layer in data["layers"][1:]:
+        output = outputs[layer["name"]]
+        assert layer["mean"] == pytest.approx(output.mean().item(), abs=1e-6)
+        assert layer["std"] == pytest.approx(output.std().item(), rel=1e-5)
+        assert layer["grad_norm"] == pytest.approx(output.grad.norm().item(), rel=1e-4)
+    for entry in data["parameters"]:
+        parameter = parameters[entry["name"]]
+        assert (entry["mean"], entry["std"]) == pytest.approx((parameter.mean().item(), parameter.std().item()), abs=1e-7)
+        assert entry["grad_norm"] == pytest.approx(parameter.grad.norm().item(), rel=1e-4, abs=1e-6)
+
+
+@given(
+    power=st.integers(-30, 30),
+    offset=st.sampled_from([0, 1, 1000]),
+    count=st.sampled_from([7, 5000, 3_000_000]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+)
+def test_moments_hold_at_any_scale(power, offset, count, dtype):
+    values = ((torch.randn(count, generator=torch.Generator().manual_seed(1)) + offset) * 10.0**power).to(dtype)
+    exact = values.double()
+    ways = (moments.mean_and_std(values), moments.in_float64(values), *moments.row_means_and_stds(values[None, :5000]))
+    for (mean, std), part in zip(moments.fetch(ways), (exact, exact, exact[:5000]), strict=True):
+        assert std == pytest.approx(part.std().item(), rel=1e-4, abs=0)
+        assert abs(mean - part.mean().item()) <= 1e-5 * part.abs().max().item()
+    assert moments.norms([values]) == pytest.approx([exact.norm().item()], rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 300), (torch.float16, 1e-4), (torch.float32, 1e30), (torch.float32, 1e-30)])
+def test_extreme_inputs_keep_their_shape(dtype, scale):
+    inputs = (torch.randn(64, 64) * scale).to(dtype)
+    layer = check(nn.Sequential(nn.ReLU(), nn.Linear(64, 4)).to(dtype), inputs, loss=None).to_dict()["layers"][1]
+    centred = (exact := inputs.double().relu()) - exact.mean()
+    assert layer["std"] == pytest.approx(exact.std().item(), rel=1e-4, abs=0)
+    assert layer["skew"] == pytest.approx((centred**3).mean().item() / exact.std(unbiased=False).item() ** 3, rel=1e-3)
+    assert layer["kurtosis"] == pytest.approx((centred**4).mean().item() / exact.var(unbiased=False).item() ** 2 - 3, rel=1e-3)
+    assert layer["zeros"] == (exact == 0).double().mean().item()
+
+
+def test_sampled_shares_match_theory():
+    model = nn.Sequential(nn.Tanh(), nn.Linear(512, 4))
+    layer = check(model, 2 * torch.randn(512, 512)).to_dict()["layers"][1]
+    assert layer["saturated"] == pytest.approx(math.erfc(math.atanh(0.98) / 2 / math.sqrt(2)), abs=0.03)
+
+
+def test_functional_activations_reused_modules_and_nested_outputs():
+    model = Net(lambda m, x: {"a": (m.head(F.relu(m.fc(F.gelu(m.fc(x))))), None)}, fc=nn.Linear(64, 64), head=nn.Linear(64, 3))
+    layers = check(model).to_dict()["layers"]
+    assert [layer["name"] for layer in layers] == ["input", "fc", "gelu()", "fc", "relu()", "head"]
+    assert layers[4]["std_before"] == layers[3]["std"]
+
+
+def test_a_hand_written_formula_is_one_layer():
+    class Gelu(nn.Module):
+        def forward(self, x):
+            return 0.5 * x * (1 + torch.tanh(0.798 * (x + 0.0447 * x**3)))
+
+    layers = check(mlp(1, Gelu)).to_dict()["layers"]
+    assert [(layer["name"], layer.get("activation")) for layer in layers[1:]] == [("0", None), ("1", "gelu"), ("2", None)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_weight_shared_by_checkpoints_gets_its_whole_gradient(reentrant):
+    def forward(m, x):
+        x = m.stem(x)
+        for _ in range(2):
+            x = checkpoint(m.block, x, use_reentrant=reentrant)
+        return m.head(x)
+
+    block = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.Tanh())
+    model = Net(forward, stem=nn.Linear(64, 128), block=block, head=nn.Linear(128, 10))
+    inputs, targets = torch.randn(16, 64), torch.randint(10, (16,))
+    report = check(model, inputs, targets=targets)
+    F.cross_entropy(model(inputs), targets).backward()
+    norms = {entry["name"]: entry["grad_norm"] for entry in report.to_dict()["parameters"]}
+    assert norms["block.0.weight"] == pytest.approx(block[0].weight.grad.norm().item(), rel=1e-5)
+    assert report.verdict != "fail"
+
+
+def test_a_sparse_gradient_is_coalesced():
+    model = nn.Sequential(nn.Embedding(5, 64, sparse=True), nn.Linear(64, 10))
+    ids, targets = torch.randint(5, (40,)), torch.randint(10, (40,))
+    norm = check(model, ids, targets=targets).to_dict()["parameters"][0]["grad_norm"]
+    F.cross_entropy(model(ids), targets).backward()
+    assert norm == pytest.approx(model[0].weight.grad.to_dense().norm().item(), rel=1e-5)
+
+
+def test_fused_attention_focus_matches_its_probabilities():
+    model, inputs = encoder(1), torch.randn(4, 12, 64)
+    model[0].self_attn.in_proj_weight.data *= 3
+    normed = model[0].norm1(inputs)
+    weights = model[0].self_attn(normed, normed, normed, average_attn_weights=False)[1]
+    focus = next(layer.traits.focus for layer in check(model, inputs).structure.layers if layer.role == "attention")
+    assert focus == pytest.approx(weights.amax(-1).mean().item(), rel=1e-4)
+
+
+def test_large_gradients_are_freed_as_they_arrive():
+    model, held = mlp(6, width=128), []
+    model[0].weight.register_hook(lambda _: held.append(sum(layer.weight.grad is not None for layer in model[2:-1:2])))
+    check(model, torch.randn(8, 128))
+    assert held == [0]
