@@ -27,9 +27,7 @@ def main():
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     images, labels = ((pixels - pixels.mean()) / pixels.std()).float()[order], labels[order]
     print(
-        f"| Start | Verdict | First loss | Test accuracy | Steps to {GOAL:.0%} | Training time |\n"
-        + "|---" * 6
-        + "|"
+        f"| Start | Verdict | First loss | Test accuracy | Steps to {GOAL:.0%} | Training time |\n" + "|---" * 6 + "|"
     )
     for scheme in ("zeros", "xavier", "he"):
         with tempfile.TemporaryDirectory() as folder:
@@ -50,9 +48,7 @@ def main():
                 reached = reached or (step if accuracy >= GOAL else None)
         verdict = " ".join([report.verdict, *(f"({cause.rule})" for cause in report.causes[:1])])
         loss = report.to_dict()["loss"]["value"]
-        print(
-            f"| {scheme} | {verdict} | {loss:.2f} | {accuracy:.1%} | {reached or 'never'} | {seconds:.1f} s |"
-        )
+        print(f"| {scheme} | {verdict} | {loss:.2f} | {accuracy:.1%} | {reached or 'never'} | {seconds:.1f} s |")
 
 
 if __name__ == "__main__":

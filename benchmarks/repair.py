@@ -56,17 +56,10 @@ def cost():
                 seconds(initcheck.fix, depth, activation) / seconds(initcheck.check, depth, activation)
                 for _ in range(3)
             ]
-            print(
-                f"fix over check, {depth} layers of {activation.__name__}: {median(ratios):.1f}", flush=True
-            )
+            print(f"fix over check, {depth} layers of {activation.__name__}: {median(ratios):.1f}", flush=True)
 
 
-PARTS = {
-    "broken": lambda: learning("fail"),
-    "healthy": lambda: learning("ok"),
-    "published": published,
-    "cost": cost,
-}
+PARTS = {"broken": lambda: learning("fail"), "healthy": lambda: learning("ok"), "published": published, "cost": cost}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

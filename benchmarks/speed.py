@@ -127,9 +127,7 @@ def compare(name, tool):
         once = seconds(bare, *subject) + seconds(tool, *subject)
     except Exception as error:
         return f"{tool.__name__} raises {type(error).__name__}"
-    rounds = [
-        (seconds(bare, *subject), seconds(tool, *subject)) for _ in range(min(max(int(30 / once), 3), 60))
-    ]
+    rounds = [(seconds(bare, *subject), seconds(tool, *subject)) for _ in range(min(max(int(30 / once), 3), 60))]
     ratio, base = median(took / base for base, took in rounds), median(base for base, _ in rounds)
     return f"initcheck {ratio:.2f} (bare {base:.3f} s)" if tool is ours else f"{tool.__name__} {ratio:.1f}"
 
@@ -143,9 +141,7 @@ def main(arguments):
         peers = (torchmortem, syndset, torchtest2) if "--peers" in arguments else ()
         cells = [compare(name, tool) for tool in (ours, *peers)]
         if peers:  # torchlens patches torch for the rest of its process
-            apart = subprocess.run(
-                [sys.executable, __file__, "--torchlens", name], stdout=subprocess.PIPE, text=True
-            )
+            apart = subprocess.run([sys.executable, __file__, "--torchlens", name], stdout=subprocess.PIPE, text=True)
             cells.append(apart.stdout.strip() or "torchlens crashes")
         print(f"{name}: {', '.join(cells)}", flush=True)
 

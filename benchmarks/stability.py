@@ -39,14 +39,10 @@ def main(sets):
         reports = [report_of(case, seed) for seed in SEEDS]
         steady[case["id"]] = len({report.verdict == "fail" for report in reports}) == 1
         if case["expect"] == "ok":
-            quiet |= {
-                f"{case['id']} seed {seed}": not drifts(reports[seed], reports[0]) for seed in SEEDS[1:]
-            }
+            quiet |= {f"{case['id']} seed {seed}": not drifts(reports[seed], reports[0]) for seed in SEEDS[1:]}
         elif case["set"] == "regression":
             twin = next(other for other in cases("regression") if other["id"] == case["twin"])
-            flagged |= {
-                f"{case['id']} seed {seed}": drifts(reports[seed], report_of(twin, 0)) for seed in SEEDS
-            }
+            flagged |= {f"{case['id']} seed {seed}": drifts(reports[seed], report_of(twin, 0)) for seed in SEEDS}
     tally("cases that fail on all of seeds 0 to 4 or on none", steady)
     tally("healthy runs that are quiet against seed 0's baseline", quiet)
     tally("regressions that a baseline flags", flagged)

@@ -68,16 +68,12 @@ def check(
     seen = Build()
     if not isinstance(model, nn.Module):
         if not callable(model):
-            raise InitcheckError(
-                f"check takes a model or a function that builds one, not a {type(model).__name__}"
-            )
+            raise InitcheckError(f"check takes a model or a function that builds one, not a {type(model).__name__}")
         model, seen = building.watched(model, options.get("seed", 0))
     return examine(_case(model, seen, inputs, targets, loss, options), steps=steps, baseline=stored)
 
 
-def fix(
-    model: nn.Module, inputs: Any, targets: Any = None, loss: Loss = None, **options: Unpack[Options]
-) -> Recipe:
+def fix(model: nn.Module, inputs: Any, targets: Any = None, loss: Loss = None, **options: Unpack[Options]) -> Recipe:
     """Repairs the model in place. Frozen and pretrained weights, and a model with no finding, stay as they are."""
     if not isinstance(model, nn.Module):
         raise InitcheckError(f"fix repairs a built model in place, and got a {type(model).__name__}")
@@ -99,11 +95,7 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
     inner, seed, step = unwrapped(model), options.get("seed", 0), options.get("step")
     from_loader = data.is_loader(inputs)
     if step is None and loss is None and hasattr(inner, "configure_optimizers"):  # a Lightning module
-        step = (
-            "training_step"
-            if from_loader or targets is not None or "forward" not in _own_methods(inner)
-            else None
-        )
+        step = "training_step" if from_loader or targets is not None or "forward" not in _own_methods(inner) else None
     if from_loader:
         with seeded(seed, torch.device("cpu")):
             batch = data.first_batch(inputs)
@@ -117,12 +109,20 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
             else (inputs if isinstance(inputs, tuple) else (inputs,), {})
         )
     task = Task(
-        args, kwargs, data.as_tensors(targets), _validated(LossSpec, loss, "loss").name if isinstance(loss, str) else loss,
-        step=method_step(inner, step) if isinstance(step, str) else step, expected=options.get("expected"),
-        output=options.get("output"), class_axis=options.get("class_axis"), batch_axis=options.get("batch_axis"),
+        args,
+        kwargs,
+        data.as_tensors(targets),
+        _validated(LossSpec, loss, "loss").name if isinstance(loss, str) else loss,
+        step=method_step(inner, step) if isinstance(step, str) else step,
+        expected=options.get("expected"),
+        output=options.get("output"),
+        class_axis=options.get("class_axis"),
+        batch_axis=options.get("batch_axis"),
         class_prior=tuple(options["class_prior"]) if "class_prior" in options else None,
-        train=options.get("mode", "train") == "train", autocast=options.get("autocast"), seed=seed,
-    )  # fmt: skip
+        train=options.get("mode", "train") == "train",
+        autocast=options.get("autocast"),
+        seed=seed,
+    )
     if not task.has_loss and "labels" in kwargs and hasattr(inner, "main_input_name"):  # transformers
         task = replace(task, own_loss="loss")
     thresholds = _validated(Thresholds, options.get("thresholds", {}), "thresholds")

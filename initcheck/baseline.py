@@ -49,9 +49,7 @@ def read_baseline(path: str | os.PathLike[str], spec: str | None) -> Baseline:
             f"the baseline {path} is no report that this initcheck reads: {place}: {problem['msg']}"
         ) from error
     except (OSError, ValueError, RecursionError) as error:
-        raise InitcheckError(
-            f"cannot read the baseline {path}: {getattr(error, 'strerror', error)}"
-        ) from error
+        raise InitcheckError(f"cannot read the baseline {path}: {getattr(error, 'strerror', error)}") from error
     if len(reports) > 1:
         reports = [report for report in reports if Path(report.spec or "") == Path(spec or "")]
     if not reports:
@@ -59,6 +57,5 @@ def read_baseline(path: str | os.PathLike[str], spec: str | None) -> Baseline:
     if reports[0].error:
         raise InitcheckError(f"the baseline {path} records an error, not a model: {reports[0].error}")
     return Baseline(
-        str(path),
-        *(tuple(entry.stored() for entry in part) for part in (reports[0].parameters, reports[0].layers)),
+        str(path), *(tuple(entry.stored() for entry in part) for part in (reports[0].parameters, reports[0].layers))
     )

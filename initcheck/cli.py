@@ -32,31 +32,22 @@ ViewFormat = StrEnum("ViewFormat", "text json html")
 PlainFormat = StrEnum("PlainFormat", "text json")
 Colour = StrEnum("Colour", "auto always never")
 
-_TARGET = (
-    "A spec file, FILE.py:NAME, MODULE:NAME, timm:NAME, hf:NAME, or a transformers folder or config.json."
-)
+_TARGET = "A spec file, FILE.py:NAME, MODULE:NAME, timm:NAME, hf:NAME, or a transformers folder or config.json."
 Target = Annotated[str, Argument(metavar="SPEC", help=_TARGET)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:N or mps.")]
 Seed = Annotated[int | None, Option(min=0, metavar="N", help="Overrides the spec's seed.")]
 Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Sets a spec value, as in model.args.depth=12."),
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Sets a spec value, as in model.args.depth=12.")
 ]
 Shape = Annotated[str | None, Option("--input", metavar="SHAPE", help="One sample's shape, as in 3x224x224.")]
 Tokens = Annotated[int | None, Option(min=1, metavar="N", help="The input holds token ids below N.")]
 Loss = Annotated[str | None, Option(help="cross_entropy, mse, bce_with_logits or FILE.py:FUNCTION.")]
-Data = Annotated[
-    str | None, Option(metavar="FILE", help="A real batch: .npz, .pt, .safetensors or FILE.py:FUNCTION.")
-]
+Data = Annotated[str | None, Option(metavar="FILE", help="A real batch: .npz, .pt, .safetensors or FILE.py:FUNCTION.")]
 Steps = Annotated[int, Option(min=0, max=100_000, metavar="N", help="Also take N optimizer steps.")]
 Strict = Annotated[bool, Option("--strict", help="Warnings fail too.")]
-Verbose = Annotated[
-    bool, Option("--verbose", "-v", help="Show every layer, library warnings and tracebacks.")
-]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every layer, library warnings and tracebacks.")]
 Colours = Annotated[Colour, Option("--color", help="When to use colour.")]
-ReportFile = Annotated[
-    Path | None, Option("--output", "-o", help="Write the report here, and print the text.")
-]
+ReportFile = Annotated[Path | None, Option("--output", "-o", help="Write the report here, and print the text.")]
 
 
 def _version(asked: bool) -> None:
@@ -69,9 +60,7 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
 ) -> None:
     pass
 
@@ -81,9 +70,7 @@ def run(
     specs: Annotated[list[str], Argument(metavar="SPEC...", help=_TARGET)],
     device: Device = "cpu",
     seed: Seed = None,
-    seeds: Annotated[
-        int, Option(min=1, max=10_000, metavar="N", help="Check N seeds and count each finding.")
-    ] = 1,
+    seeds: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Check N seeds and count each finding.")] = 1,
     strict: Strict = False,
     steps: Steps = 0,
     settings: Settings = None,
@@ -94,9 +81,7 @@ def run(
     batch: Annotated[int | None, Option(min=1, metavar="N", help="Samples in the batch.")] = None,
     dtype: Annotated[str | None, Option(help="Cast the model and inputs: float16, bfloat16, ...")] = None,
     autocast: Annotated[str | None, Option(help="Run under autocast: float16 or bfloat16.")] = None,
-    pretrained: Annotated[
-        bool, Option("--pretrained", help="Load the weights of a timm: or hf: model.")
-    ] = False,
+    pretrained: Annotated[bool, Option("--pretrained", help="Load the weights of a timm: or hf: model.")] = False,
     checkpoint: Annotated[Path | None, Option(help="Load these weights first.")] = None,
     baseline: Annotated[Path | None, Option(help="Fail on a change from this JSON report.")] = None,
     write_spec: Annotated[Path | None, Option(help="Write the equivalent spec to this new file.")] = None,
@@ -110,10 +95,7 @@ def run(
     with _reporting(verbose):
         from initcheck.commands import run as command
 
-        model = {
-            "model.pretrained": pretrained or None,
-            "model.checkpoint": checkpoint and str(checkpoint.absolute()),
-        }
+        model = {"model.pretrained": pretrained or None, "model.checkpoint": checkpoint and str(checkpoint.absolute())}
         flags = {"seed": seed, "batch": batch, "dtype": dtype, "autocast": autocast, **model}
         session = _session(device, verbose, settings, shape, tokens, loss, data, flags)
         checks = command.Checks(steps, seeds, baseline, write_spec)
@@ -187,9 +169,7 @@ def fix(
         from initcheck.commands import fix, run
 
         session = _session(device, verbose, settings, shape, tokens, loss, data, {"seed": seed})
-        raise typer.Exit(
-            fix.fix(spec, file, code, session, run.Display(format, report, colour, strict=strict))
-        )
+        raise typer.Exit(fix.fix(spec, file, code, session, run.Display(format, report, colour, strict=strict)))
 
 
 @app.command()
@@ -220,9 +200,7 @@ def compare(
 
 
 @app.command()
-def explain(
-    rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colour: Colours = Colour.auto
-) -> None:
+def explain(rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colour: Colours = Colour.auto) -> None:
     """List the rules, or show one rule's manual."""
     with _reporting(verbose=False):
         from initcheck.commands import output
@@ -240,9 +218,15 @@ def schema() -> None:
 
 
 def _session(
-    device: str, verbose: bool, settings: list[str] | None, shape: str | None, tokens: int | None, loss: str | None,
-    data: str | None, flags: dict[str, Any],
-) -> "Session":  # fmt: skip
+    device: str,
+    verbose: bool,
+    settings: list[str] | None,
+    shape: str | None,
+    tokens: int | None,
+    loss: str | None,
+    data: str | None,
+    flags: dict[str, Any],
+) -> "Session":
     from initcheck.commands.session import Session
     from initcheck.spec.load import from_here, parse_settings
     from initcheck.spec.schema import parse_shape

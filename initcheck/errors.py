@@ -43,14 +43,5 @@ def out_of_memory(detail: str) -> str:
     )
 
 
-_SAME_NAME = (
-    "diffusers",
-    "lightning",
-    "matplotlib",
-    "peft",
-    "safetensors",
-    "timm",
-    "torchvision",
-    "transformers",
-)
+_SAME_NAME = ("diffusers", "lightning", "matplotlib", "peft", "safetensors", "timm", "torchvision", "transformers")
 _OPTIONAL = {name: name for name in _SAME_NAME} | {"hydra": "hydra-core", "omegaconf": "hydra-core"}

@@ -37,22 +37,17 @@ class Case:
 def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> Report:
     check_ignores(case.ignores)
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", message=r"You are trying to `self\.log"
-        )  # Lightning, with no trainer
+        warnings.filterwarnings("ignore", message=r"You are trying to `self\.log")  # Lightning, with no trainer
         with _collector_paused():
             record = probe(case.model, case.task, case.build)
         if steps:
             record = replace(
-                record,
-                steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer),
+                record, steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer)
             )
     if baseline:
         names = {stored.name for stored in baseline.parameters}
         if names and record.parameters and names.isdisjoint(record.parameters):
-            raise InitcheckError(
-                f"the baseline {baseline.file} is of another model: no parameter has the same name"
-            )
+            raise InitcheckError(f"the baseline {baseline.file} is of another model: no parameter has the same name")
         record = replace(record, baseline=baseline)
     progress.update("applying the rules")
     structure = Structure(record)

@@ -62,17 +62,13 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
         except Skipped as reason:
             skipped[rule.name] = str(reason)
             continue
-        for hit, ignored in (part for hit in hits for part in _split(hit, own, used)):
+        for hit, ignored in (part for whole in hits for part in _split(whole, own, used)):
             counts = hit.severity != "note" and ignored is None
             # An ignored finding explains nothing, so what it would have hidden stands on its own.
-            cause = (
-                next((name for name, at in causes if rule.anywhere or at <= hit.at), None) if counts else None
-            )
+            cause = next((name for name, at in causes if rule.anywhere or at <= hit.at), None) if counts else None
             if counts and cause is None:
                 begins[rule.name] = min(hit.at, begins.get(rule.name, hit.at))
-            groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(
-                hit
-            )
+            groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
     findings = [_merged(group, hits) for group, hits in groups.items()]
     findings += [_stale(ignore) for n, ignore in enumerate(ignores) if n not in used and ignore.rule in ran]
@@ -107,9 +103,16 @@ def _merged(group: _Group, hits: list[Hit]) -> Finding:
     where = tuple(dict.fromkeys(place for hit in hits for place in hit.where if place))
     message = lead.message + (f" (and {len(hits) - 1} more like it)" if len(hits) > 1 else "")
     return Finding(
-        group.rule, "note" if group.ignored else lead.severity, where, message, lead.value, lead.limit,
-        _remedy(hits), group.caused_by, group.ignored,
-    )  # fmt: skip
+        group.rule,
+        "note" if group.ignored else lead.severity,
+        where,
+        message,
+        lead.value,
+        lead.limit,
+        _remedy(hits),
+        group.caused_by,
+        group.ignored,
+    )
 
 
 def _remedy(hits: list[Hit]) -> str:
@@ -118,9 +121,7 @@ def _remedy(hits: list[Hit]) -> str:
     by_template: dict[str, list[str]] = {}
     for fix in dict.fromkeys(fixes):
         named = None if fix.startswith("for ") else _PARAMETER.search(fix)
-        by_template.setdefault(fix.replace(named[0], "(name)") if named else fix, []).append(
-            named[1] if named else ""
-        )
+        by_template.setdefault(fix.replace(named[0], "(name)") if named else fix, []).append(named[1] if named else "")
     lines = [
         f"for name in [{', '.join(names)}]: {template}"
         if len(names) > 1
@@ -128,9 +129,7 @@ def _remedy(hits: list[Hit]) -> str:
         for template, names in by_template.items()
     ]
     if len(hits) > _MOST_REMEDIES or len(lines) > 3 or sum(map(len, lines)) > 240:
-        return (
-            fixes[0] if "#" in fixes[0] or len(set(fixes)) == 1 else f"{fixes[0]}  # and the others likewise"
-        )
+        return fixes[0] if "#" in fixes[0] or len(set(fixes)) == 1 else f"{fixes[0]}  # and the others likewise"
     return "\n".join(filter(None, lines))
 
 

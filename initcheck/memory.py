@@ -25,9 +25,7 @@ def available() -> int:
 
 def require(needed: float, free: int, what: str) -> None:
     if needed > free:
-        raise InitcheckError(
-            out_of_memory(f"{what} need {needed / GIB:,.1f} GiB and {free / GIB:.1f} GiB are free")
-        )
+        raise InitcheckError(out_of_memory(f"{what} need {needed / GIB:,.1f} GiB and {free / GIB:.1f} GiB are free"))
 
 
 @contextmanager

@@ -71,9 +71,7 @@ class Structure:
 
         def own_output(chain: list[int]) -> bool:
             own = Counter(name for position in chain for name in self.layers[position].parameters)
-            return self.onward[chain[-1]] == self.end and all(
-                calls[name] == count for name, count in own.items()
-            )
+            return self.onward[chain[-1]] == self.end and all(calls[name] == count for name, count in own.items())
 
         return [
             Path(
@@ -118,15 +116,11 @@ class Structure:
             children = [child for child in self.children[position] if child != self.end]
             mixed_later[position] = any(mixed_later[c] or self.layers[c].role in MIXING for c in children)
         last = {
-            p
-            for p in self.live
-            if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)
+            p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)
         }
         for position in sorted(self.live):
             parents = self.feeding(position)
-            side_by_side = len(parents) > 1 and self.on_main.isdisjoint(
-                parents
-            )  # as a head and its adapter are
+            side_by_side = len(parents) > 1 and self.on_main.isdisjoint(parents)  # as a head and its adapter are
             if not mixed_later[position] and (side_by_side or not last.isdisjoint(parents)):
                 last.add(position)
         return last
@@ -137,9 +131,7 @@ class Structure:
         found: list[Layer | None] = [None] * (self.end + 1)
         for position in range(self.end - 1, -1, -1):
             after = self.onward[position]
-            found[position] = (
-                self.layers[after] if after < self.end and self.layers[after].sets_scale else found[after]
-            )
+            found[position] = self.layers[after] if after < self.end and self.layers[after].sets_scale else found[after]
         return found
 
     def scale_is_removed(self, position: int) -> bool:
@@ -163,12 +155,11 @@ class Structure:
 
     def ends_branch(self, position: int, *, past_activations: bool = False) -> bool:
         """Its output is added to another path, with no weights or activation in between."""
-        if position in self.on_main:
-            return False
+        main = position in self.on_main
         while (position := self.onward[position]) != self.end:
             role = self.layers[position].role
             if role == "sum" and len(self.feeding(position)) > 1:
-                return True
+                return not main or position in self.junctions
             if role not in (*_PASSIVE, "sum") and not (past_activations and role == "activation"):
                 break
         return False
@@ -189,9 +180,7 @@ class Structure:
 
     def is_gate(self, position: int) -> bool:
         """Its output only multiplies another signal."""
-        return all(
-            child != self.end and self.layers[child].role == "product" for child in self.children[position]
-        )
+        return all(child != self.end and self.layers[child].role == "product" for child in self.children[position])
 
     def blame(self, position: int) -> str:
         """The module whose weights set this layer's scale: the nearest with any, upstream."""
@@ -205,11 +194,7 @@ class Structure:
         """The nearest weight matrix at or before this layer."""
         while True:
             for name in reversed(self.layers[position].parameters):
-                if name in self.parameters and self.parameters[name].use.job in (
-                    "matrix",
-                    "recurrent",
-                    "embedding",
-                ):
+                if name in self.parameters and self.parameters[name].use.job in ("matrix", "recurrent", "embedding"):
                     return self.parameters[name]
             if not (parents := self.feeding(position)):
                 return None
@@ -219,9 +204,7 @@ class Structure:
     def matrices(self) -> list[Parameter]:
         """Weights that mix features, in call order."""
         mixers = [
-            p
-            for p in self.parameters.values()
-            if p.use.job in ("matrix", "recurrent") and p.use.layer is not None
+            p for p in self.parameters.values() if p.use.job in ("matrix", "recurrent") and p.use.layer is not None
         ]
         return sorted(mixers, key=self.place)
 
@@ -277,8 +260,6 @@ def role_of(name: str) -> str:
         return name
     head, _, last = name.rpartition(".")[0].rpartition(".")
     keep = (
-        len(head)
-        if first.start() < len(head) and any(c.isalpha() for c in head[first.end() :] + last)
-        else len(name)
+        len(head) if first.start() < len(head) and any(c.isalpha() for c in head[first.end() :] + last) else len(name)
     )
     return _NUMBER.sub("#", name[:keep]) + name[keep:]

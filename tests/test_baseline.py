@@ -14,7 +14,9 @@ def drift(report):
 @pytest.mark.parametrize("name", ["mlp", "lstm", "transformer"])
 def test_another_seed_is_no_drift(cli, run_json, name):
     cli("run", CONFIGS / f"{name}.yaml", "-o", "base.json")
-    assert not any(drift(run_json(CONFIGS / f"{name}.yaml", "--baseline", "base.json", "--seed", seed)) for seed in range(1, 6))
+    assert not any(
+        drift(run_json(CONFIGS / f"{name}.yaml", "--baseline", "base.json", "--seed", seed)) for seed in range(1, 6)
+    )
 
 
 def test_a_skipped_depth_scaling_fails_and_names_the_layers(cli, run_json):
@@ -36,7 +38,10 @@ def test_a_change_of_distribution_or_of_signal_alone_fails(cli, run_json):
 def test_added_and_removed_parameters_are_listed(cli, run_json, write):
     cli("run", write("m.yaml", LAYERS), "-o", "base.json")
     write("m.yaml", LAYERS.replace("ReLU", "ReLU, Identity"))
-    assert [f["where"] for f in drift(run_json("m.yaml", "--baseline", "base.json"))] == [["3.weight", "3.bias"], ["2.weight", "2.bias"]]
+    assert [f["where"] for f in drift(run_json("m.yaml", "--baseline", "base.json"))] == [
+        ["3.weight", "3.bias"],
+        ["2.weight", "2.bias"],
+    ]
 
 
 def test_one_file_serves_several_specs_and_may_be_reformatted(cli, write):
@@ -49,7 +54,9 @@ def test_one_file_serves_several_specs_and_may_be_reformatted(cli, write):
 OTHER = '{"schema": 1, "layers": [], "parameters": [{"name": "other", "mean": 0, "std": 1}]}'
 
 
-@pytest.mark.parametrize("text", ["", '{"schema": 1, "lay', "[]", '{"schema": 99, "layers": [], "parameters": []}', OTHER])
+@pytest.mark.parametrize(
+    "text", ["", '{"schema": 1, "lay', "[]", '{"schema": 99, "layers": [], "parameters": []}', OTHER]
+)
 def test_a_bad_baseline_is_named(cli, write, text):
     result = cli("run", write("m.yaml", LAYERS), "--baseline", write("base.json", text))
     assert result.exit_code == 2

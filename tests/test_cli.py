@@ -15,14 +15,17 @@ from torch import nn
 import initcheck
 from initcheck.report import ci
 from initcheck.report.report import Report
-from initcheck.schemes.advice import ACTIVATIONS, LAYERS as LAYER_KINDS
+from initcheck.schemes.advice import ACTIVATIONS
+from initcheck.schemes.advice import LAYERS as LAYER_KINDS
 
 GOOD, BAD = CONFIGS / "mlp.yaml", CONFIGS / "broken_zeros.yaml"
 HOSTILE = "[red]<script>%0A\n::error\x1b[2J"
 
 
 def process(*arguments, flags=()):
-    return subprocess.run([sys.executable, *flags, "-m", "initcheck", *map(str, arguments)], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *flags, "-m", "initcheck", *map(str, arguments)], capture_output=True, text=True
+    )
 
 
 def test_an_error_wins_and_the_other_specs_are_still_checked(cli):
@@ -45,7 +48,11 @@ def test_a_missing_gpu_is_an_error(cli):
 
 
 def test_what_the_model_prints_never_reaches_stdout(write):
-    write("net.py", "import os\nfrom torch import nn\nprint('a')\ndef build():\n    os.write(1, b'b\\n')\n    return nn.Linear(4, 3)")
+    write(
+        "net.py",
+        "import os\nfrom torch import nn\nprint('a')\ndef build():\n"
+        "    os.write(1, b'b\\n')\n    return nn.Linear(4, 3)",
+    )
     result = process("run", "net.py:build", "--input", 4, "--format", "json")
     assert json.loads(result.stdout)["verdict"] == "pass"
     assert {"a", "b"} <= set(result.stderr.splitlines())
@@ -80,22 +87,30 @@ def test_quick_commands_import_no_torch(arguments):
 @pytest.mark.parametrize(
     ("activation", "scheme", "variance"),
     [
-        ("Tanh", "xavier", 2 / 150), ("sigmoid", "xavier", 2 / 150), ("gelu", "xavier", 2 / 150), ("swish", "xavier", 2 / 150),
+        ("Tanh", "xavier", 2 / 150), ("sigmoid", "xavier", 2 / 150),
+        ("gelu", "xavier", 2 / 150), ("swish", "xavier", 2 / 150),
         ("ReLU", "he", 2 / 100), ("elu", "he", 2 / 100), ("PReLU", "he", 2 / 106.25), ("selu", "lecun", 1 / 100),
     ],
 )  # fmt: skip
 def test_suggest_numbers(cli, activation, scheme, variance):
-    found = json.loads(cli("suggest", "--activation", activation, "--fan-in", 100, "--fan-out", 50, "--format", "json").stdout)
+    found = json.loads(
+        cli("suggest", "--activation", activation, "--fan-in", 100, "--fan-out", 50, "--format", "json").stdout
+    )
     assert (found["scheme"], found["std"]) == (scheme, pytest.approx(math.sqrt(variance)))
     layer = nn.Linear(100, 50)
     exec(found["pytorch"], {"nn": nn, "layer": layer})
     assert layer.weight.var().item() == pytest.approx(variance, rel=0.08)
 
 
-@pytest.mark.parametrize("flag", [*(("--activation", name) for name in ACTIVATIONS), *(("--layer", name) for name in LAYER_KINDS)])
+@pytest.mark.parametrize(
+    "flag", [*(("--activation", name) for name in ACTIVATIONS), *(("--layer", name) for name in LAYER_KINDS)]
+)
 def test_every_suggested_init_line_works_in_a_spec(cli, write, flag):
     line = json.loads(cli("suggest", *flag, "--format", "json").stdout)["init"]
-    spec = "model: {layers: [{Embedding: 8}, {LSTM: 8}, {TransformerEncoderLayer: [8, 2, 16]}]}\ninput: {shape: [5], tokens: 9}\n"
+    spec = (
+        "model: {layers: [{Embedding: 8}, {LSTM: 8}, {TransformerEncoderLayer: [8, 2, 16]}]}\n"
+        "input: {shape: [5], tokens: 9}\n"
+    )
     assert line in cli("suggest", *flag).stdout
     assert initcheck.build(write("m.yaml", spec + line))
 
@@ -124,22 +139,41 @@ def test_a_file_is_written_and_the_text_printed(cli):
     result = cli("run", BAD, GOOD, "missing.yaml", "--format", "junit", "-o", "out/report.xml")
     root = ElementTree.parse("out/report.xml").getroot()
     assert "FAIL  symmetry" in result.stdout
-    assert [(suite.get("failures") != "0", suite.get("errors")) for suite in root] == [(True, "0"), (False, "0"), (False, "1")]
+    assert [(suite.get("failures") != "0", suite.get("errors")) for suite in root] == [
+        (True, "0"),
+        (False, "0"),
+        (False, "1"),
+    ]
 
 
 def test_no_output_replaces_an_input(cli, write):
     write("net.py", "from torch import nn\ndef build(): return nn.Linear(4, 3)")
     spec = write("m.yaml", text := "model: {factory: net.py:build}\ninput: {shape: [4]}")
-    for arguments in (["run", spec, "-o", spec], ["run", spec, "-o", "net.py"], ["fix", spec, "-o", "./m.yaml"], ["run", spec, "--write-spec", spec]):
+    for arguments in (
+        ["run", spec, "-o", spec],
+        ["run", spec, "-o", "net.py"],
+        ["fix", spec, "-o", "./m.yaml"],
+        ["run", spec, "--write-spec", spec],
+    ):
         assert cli(*arguments).exit_code == 2
     assert Path(spec).read_text() == text
 
 
 def test_annotations_point_at_the_line_that_made_the_layer(cli, write):
-    write("m.yaml", "model:\n  layers:\n    - Linear: 8\n    - ReLU\n    - Linear: 8\n    - ReLU\n    - Linear: 3\ninput: {shape: [8]}\ninit: {match: 2.weight, scheme: zeros}")
-    write("net.py", "from torch import nn\ndef build():\n    a = nn.Linear(8, 8)\n    a.bias.data -= 9\n    return nn.Sequential(a, nn.ReLU(), nn.Linear(8, 3))")
+    write(
+        "m.yaml",
+        "model:\n  layers:\n    - Linear: 8\n    - ReLU\n    - Linear: 8\n    - ReLU\n"
+        "    - Linear: 3\ninput: {shape: [8]}\ninit: {match: 2.weight, scheme: zeros}",
+    )
+    write(
+        "net.py",
+        "from torch import nn\ndef build():\n    a = nn.Linear(8, 8)\n"
+        "    a.bias.data -= 9\n    return nn.Sequential(a, nn.ReLU(), nn.Linear(8, 3))",
+    )
     assert cli("run", "m.yaml", "--format", "github").stdout.startswith("::error file=m.yaml,line=5,")
-    assert cli("run", "net.py:build", "--input", 8, "--format", "github").stdout.startswith("::error file=net.py,line=3,")
+    assert cli("run", "net.py:build", "--input", 8, "--format", "github").stdout.startswith(
+        "::error file=net.py,line=3,"
+    )
 
 
 def test_users_text_stays_text():

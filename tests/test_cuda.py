@@ -11,7 +11,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_verdicts_and_figures_agree_with_the_cpu(run_json, config):
     on_cpu, on_gpu = run_json(config), run_json(config, "--device", "cuda")
     assert (on_gpu["verdict"], on_gpu["device"]) == (on_cpu["verdict"], "cuda:0")
-    assert [layer["std"] for layer in on_gpu["layers"]] == pytest.approx([layer["std"] for layer in on_cpu["layers"]], rel=0.02)
+    assert [layer["std"] for layer in on_gpu["layers"]] == pytest.approx(
+        [layer["std"] for layer in on_cpu["layers"]], rel=0.02
+    )
 
 
 def test_synchronizations_do_not_grow_with_depth():

@@ -28,7 +28,11 @@ SAVERS = {
 def test_a_real_batch_from_anywhere(run_json, write, source):
     inputs, targets = torch.randn(40, 16), torch.randint(4, (40,))
     SAVERS[source](inputs, targets)
-    write("d.py", "import torch\nfrom torch.utils.data import *\ndef loader(): return DataLoader(TensorDataset(*torch.load('b.pt')), 40)")
+    write(
+        "d.py",
+        "import torch\nfrom torch.utils.data import *\n"
+        "def loader(): return DataLoader(TensorDataset(*torch.load('b.pt')), 40)",
+    )
     report = run_json(write("m.yaml", SPEC), "--data", source)
     assert report["batch"] == {"size": 40, "source": "real"}
     assert report["loss"]["value"] == pytest.approx(F.cross_entropy(initcheck.build("m.yaml")(inputs), targets).item())
@@ -85,7 +89,9 @@ def test_a_checkpoint_under_a_new_head(cli, run_json, write):
     old = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1000))
     torch.save({"state_dict": {f"module.{name}": tensor for name, tensor in old.state_dict().items()}}, "old.pt")
     spec = write("m.yaml", SPEC.replace("]}", "], checkpoint: old.pt, freeze: '0.*'}", 1) + "init: he")
-    assert [(p["pretrained"], p["trainable"]) for p in run_json(spec)["parameters"]] == [(True, False)] * 2 + [(False, True)] * 2
+    assert [(p["pretrained"], p["trainable"]) for p in run_json(spec)["parameters"]] == [(True, False)] * 2 + [
+        (False, True)
+    ] * 2
     assert torch.equal(initcheck.build(spec)[0].weight, old[0].weight)
     assert "loaded: 544; newly drawn: 132" in cli("run", spec).stdout
     assert "[32, 16] there and [20, 16]" in cli("run", spec, "--set", "model.layers.0.Linear=20").stderr
@@ -102,7 +108,11 @@ def test_fix_never_redraws_loaded_weights(cli, write):
 
 @pytest.mark.parametrize("flag", ["--dtype", "--autocast"])
 def test_an_overflow_shows_only_in_float16(run_json, write, flag):
-    spec = write("m.yaml", "model: {layers: [{Linear: 32}, LayerNorm, ReLU, {Linear: 4}]}\ninput: {shape: [16], std: 1e4}\ninit: {match: 0.weight, scheme: normal}")
+    spec = write(
+        "m.yaml",
+        "model: {layers: [{Linear: 32}, LayerNorm, ReLU, {Linear: 4}]}\n"
+        "input: {shape: [16], std: 1e4}\ninit: {match: 0.weight, scheme: normal}",
+    )
     found = {dtype: {f["rule"] for f in run_json(spec, flag, dtype)["findings"]} for dtype in ("float16", "bfloat16")}
     assert "non-finite" in found["float16"] - found["bfloat16"]
 

@@ -20,6 +20,7 @@ META_MODEL = """
             self.blocks = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
             if fault == "many":
                 self.head.weight = self.embed.weight
+                self.to_empty(device="cpu")
         def init_weights(self):
             if self.fault == "many":
                 torch.manual_seed(0)
@@ -54,11 +55,14 @@ def sharded_run(spec):
 
 def assert_same_figures(report, expected):
     assert report["verdict"] == expected["verdict"]
-    assert report["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert report["loss"]["value"] == pytest.approx(expected["loss"]["value"], rel=1e-5)
     for part in ("layers", "parameters"):
         for ours, theirs in zip(report[part], expected[part], strict=True):
-            keys = ("name", "mean", "std", "grad_norm")
-            assert [ours[key] for key in keys] == pytest.approx([theirs[key] for key in keys], rel=1e-3, abs=1e-6)
+            keys = ("mean", "std", "grad_norm")
+            assert ours["name"] == theirs["name"]
+            assert [ours[key] or 0 for key in keys] == pytest.approx(
+                [theirs[key] or 0 for key in keys], rel=1e-3, abs=1e-6
+            )
 
 
 @pytest.mark.parametrize("name", ["resnet", "transformer"])

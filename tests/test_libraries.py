@@ -28,8 +28,8 @@ GPT = """
         def __init__(self, config):
             super().__init__()
             self.embed, self.norm, self.head = nn.Embedding(200, 32), nn.LayerNorm(32), nn.Linear(32, 200, bias=False)
-            layers = (nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, norm_first=True) for _ in range(config.n_layer))
-            self.blocks = nn.Sequential(*layers)
+            layer = lambda: nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, norm_first=True)
+            self.blocks = nn.Sequential(*(layer() for _ in range(config.n_layer)))
 
         def init_weights(self):
             for name, p in self.named_parameters():
@@ -68,7 +68,9 @@ def test_real_training_code(run_json, write):
     report = run_json(spec := write("specs/gpt.yaml", GPT_SPEC))
     assert (report["verdict"], report["loss"]["expected"]) == ("pass", math.log(200))
     assert run_json(spec, "--set", "loss={step: ../src/model.py:step}")["loss"] == report["loss"]
-    assert len(run_json(spec, "--set", "model.args.config.args.n_layer=3")["parameters"]) == len(report["parameters"]) + 12
+    assert (
+        len(run_json(spec, "--set", "model.args.config.args.n_layer=3")["parameters"]) == len(report["parameters"]) + 12
+    )
     assert run_json(spec, "--set", "model.setup=[]")["findings"][0]["rule"] == "uninitialized"
 
 
@@ -102,10 +104,17 @@ def test_transformers_by_type_folder_and_config(run_json, gpt2):
 def test_fine_tuning_with_a_new_head_or_lora(run_json, gpt2):
     gpt2.save_pretrained("saved")
     head = ("--set", "model.task=SequenceClassification", "--set", "model.args={num_labels: 3, pad_token_id: 0}")
-    assert [p["name"] for p in run_json("saved", "--pretrained", *head)["parameters"] if not p["pretrained"]] == ["score.weight"]
+    assert [p["name"] for p in run_json("saved", "--pretrained", *head)["parameters"] if not p["pretrained"]] == [
+        "score.weight"
+    ]
     report = run_json("saved", "--pretrained", "--set", "model.lora={target_modules: [c_attn]}")
     assert report["verdict"] == "pass"
     assert all(("lora" in p["name"]) == p["trainable"] != p["pretrained"] for p in report["parameters"])
+
+
+def test_a_declared_tie_that_came_apart(gpt2):
+    gpt2.lm_head.weight = nn.Parameter(0.02 * torch.randn(300, 64))
+    assert rules_of(check(gpt2, torch.randint(300, (6, 10)))) == {"broken-tie"}
 
 
 def test_remote_code_is_not_trusted(cli, write):

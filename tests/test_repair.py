@@ -18,7 +18,9 @@ NOT_THE_INIT = {
     "broken-tie", "unregistered-parameter", "sample-leak", "squashed-logits", "repeated-block", "no-nonlinearity",
     "signal-lost", "non-finite", "unstable-steps", "nothing-judged", "zero-gradient", "activation-jump", "dtype-range",
 }  # fmt: skip
-REPAIRABLE = [case for case in FAULTS if case[0] not in NOT_THE_INIT and case[2] != "extra" and case[0] != "uninitialized"]
+REPAIRABLE = [
+    case for case in FAULTS if case[0] not in NOT_THE_INIT and case[2] != "extra" and case[0] != "uninitialized"
+]
 
 
 def fix(model, inputs=None, **options):
@@ -46,7 +48,11 @@ def test_the_spec_and_the_code_both_give_what_was_checked(cli, run_json, config)
 
 def test_rules_are_readable(cli):
     cli("fix", CONFIGS / "broken_tiny_weights.yaml", "-o", "fixed.yaml")
-    assert [rule["scheme"] for rule in yaml.safe_load(Path("fixed.yaml").read_text())["init"]] == ["he", "lecun", "zeros"]
+    assert [rule["scheme"] for rule in yaml.safe_load(Path("fixed.yaml").read_text())["init"]] == [
+        "he",
+        "lecun",
+        "zeros",
+    ]
 
 
 def test_the_new_spec_works_from_another_folder(cli, write, monkeypatch):
@@ -102,7 +108,9 @@ def test_a_model_with_nothing_to_repair_stays_bit_for_bit(build):
 def test_only_the_damaged_layer_changes():
     before = snapshot(model := edited(resnet(), "2.branch.1.weight", lambda w: w.mul_(100)))
     fix(model)
-    assert [name for name, tensor in snapshot(model).items() if not torch.equal(tensor, before[name])] == ["2.branch.1.weight"]
+    assert [name for name, tensor in snapshot(model).items() if not torch.equal(tensor, before[name])] == [
+        "2.branch.1.weight"
+    ]
     assert model[2].branch[1].weight.std().item() == pytest.approx(model[1].branch[1].weight.std().item(), rel=0.1)
 
 
@@ -146,9 +154,17 @@ def test_a_very_deep_stack_learns_after_fix(activation):
 
 
 def test_suggest_follows_the_real_activation(cli, write):
-    spec = write("m.yaml", "model: {layers: [{Linear: 50}, ReLU, {Linear: 30}, Tanh, {Linear: 4}]}\ninput: {shape: [20]}\ninit: {scheme: normal, std: 1e-3}")
+    spec = write(
+        "m.yaml",
+        "model: {layers: [{Linear: 50}, ReLU, {Linear: 30}, Tanh, {Linear: 4}]}\n"
+        "input: {shape: [20]}\ninit: {scheme: normal, std: 1e-3}",
+    )
     groups = json.loads(cli("suggest", spec, "--format", "json").stdout)["groups"]
-    assert [(group["reason"], group["init"]["scheme"]) for group in groups] == [("before relu", "he"), ("before tanh", "xavier"), ("output head", "lecun")]
+    assert [(group["reason"], group["init"]["scheme"]) for group in groups] == [
+        ("before relu", "he"),
+        ("before tanh", "xavier"),
+        ("output head", "lecun"),
+    ]
     assert "before tanh" in cli("suggest", spec).stdout
 
 
@@ -163,23 +179,30 @@ def test_compare(cli):
 
 def test_steps_match_a_training_loop():
     model, inputs, targets = mlp(), torch.randn(32, 64), torch.randint(10, (32,))
-    steps = check(model, inputs, targets=targets, steps=4, optimizer={"name": "sgd", "lr": 0.1, "momentum": 0.9}).to_dict()["steps"]
+    steps = check(
+        model, inputs, targets=targets, steps=4, optimizer={"name": "sgd", "lr": 0.1, "momentum": 0.9}
+    ).to_dict()["steps"]
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     assert len(steps) == 4
     for step in steps:
         optimizer.zero_grad()
         (loss := F.cross_entropy(model(inputs), targets)).backward()
-        assert (step["loss"], step["grad_norms"]["2.weight"]) == pytest.approx((loss.item(), model[2].weight.grad.norm().item()), rel=1e-4)
+        assert (step["loss"], step["grad_norms"]["2.weight"]) == pytest.approx(
+            (loss.item(), model[2].weight.grad.norm().item()), rel=1e-4
+        )
         optimizer.step()
 
 
-@pytest.mark.parametrize(("optimizer", "message"), [({"name": "adam", "lr": 1}, "grows"), ({"name": "sgd", "lr": 1e6}, "NaN or Inf")])
+@pytest.mark.parametrize(
+    ("optimizer", "message"), [({"name": "adam", "lr": 1}, "grows"), ({"name": "sgd", "lr": 1e6}, "NaN or Inf")]
+)
 def test_steps_that_go_wrong(optimizer, message):
     assert any(message in cause.message for cause in check(mlp(), steps=10, optimizer=optimizer).causes)
 
 
 def test_a_gradient_that_dies():
-    report = check(mlp(1), torch.rand(48, 64), loss=lambda out, _: (out + 100).square().mean(), steps=8, optimizer={"name": "sgd", "lr": 0.1})
+    model = edited(mlp(1), "2.weight", torch.abs_)  # so that lowering the output turns every unit off
+    report = check(model, torch.rand(48, 64), loss=lambda out, _: out.mean() + 100, steps=20, optimizer={"lr": 0.01})
     assert any("dies at step" in finding.message for finding in report.findings), str(report)
 
 

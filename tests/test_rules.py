@@ -39,7 +39,9 @@ def tied(std, through_meta=False):
 
 
 def recurrent(kind, **options):
-    return Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=kind(64, 64, batch_first=True, **options), head=nn.Linear(64, 10))
+    return Net(
+        lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=kind(64, 64, batch_first=True, **options), head=nn.Linear(64, 10)
+    )
 
 
 def with_positions(scale):
@@ -61,13 +63,20 @@ def between(function):
 
 
 def lora(a_scale):
-    adapter = Net(lambda m, x: m.base(x) + m.b(m.a(x)), base=he(nn.Linear(64, 64)).requires_grad_(False), a=nn.Linear(64, 4, False), b=nn.Linear(4, 64, False))
+    adapter = Net(
+        lambda m, x: m.base(x) + m.b(m.a(x)),
+        base=he(nn.Linear(64, 64)).requires_grad_(False),
+        a=nn.Linear(64, 4, False),
+        b=nn.Linear(4, 64, False),
+    )
     edited(zero(adapter, "b.weight"), "a.weight", lambda w: w.mul_(a_scale))
     return nn.Sequential(adapter, nn.ReLU(), nn.Linear(64, 10))
 
 
 def default_stack(depth, dropout=0.0):
-    return nn.Sequential(*(p for _ in range(depth) for p in (nn.Linear(64, 64), nn.ReLU(), nn.Dropout(dropout))), nn.Linear(64, 10))
+    return nn.Sequential(
+        *(p for _ in range(depth) for p in (nn.Linear(64, 64), nn.ReLU(), nn.Dropout(dropout))), nn.Linear(64, 10)
+    )
 
 
 def unlisted():
@@ -91,20 +100,50 @@ FAULTS = [
     ("batchnorm-statistics", "fail", "1.running_var", lambda: zero(mlp(norm=nn.BatchNorm1d), "1.running_var"), {}),
     ("sample-leak", "fail", "0.self_attn", lambda: encoder(batch_first=False), {**SEQUENCES, "batch_axis": 0}),
     ("sample-leak", "warn", "0.self_attn", lambda: encoder(batch_first=False), SEQUENCES),
-    ("sample-leak", "fail", "rnn", lambda: Net(lambda m, x: m.head(m.rnn(x)[0].mean(1)), rnn=nn.GRU(64, 64), head=nn.Linear(64, 10)), SEQUENCES),
+    (
+        "sample-leak",
+        "fail",
+        "rnn",
+        lambda: Net(lambda m, x: m.head(m.rnn(x)[0].mean(1)), rnn=nn.GRU(64, 64), head=nn.Linear(64, 10)),
+        SEQUENCES,
+    ),
     ("symmetry", "fail", "0.weight", lambda: mlp(scale=0), {}),
     ("symmetry", "warn", "2.weight", lambda: edited(mlp(), "2.weight", lambda w: w[32:].copy_(w[:32])), {}),
     ("tied-embedding", "fail", "0.weight", lambda: tied(1), TOKENS),
     ("norm-gain", "fail", "4.weight", lambda: zero(mlp(norm=nn.LayerNorm), "4.weight"), {}),
     ("weight-mean", "warn", "2.branch.1.weight", lambda: edited(resnet(), "2.branch.1.weight", torch.abs_), {}),
     ("weight-outliers", "warn", "2.weight", lambda: edited(mlp(), "2.weight", lambda w: w[3, 5].fill_(12)), {}),
-    ("recurrent-gain", "fail", "rnn.weight_hh_l0", lambda: edited(recurrent(nn.RNN), "rnn.weight_hh_l0", nn.init.normal_), SEQUENCES),
-    ("weight-scale", "warn", "3.weight", lambda: edited(mlp(norm=nn.BatchNorm1d), "3.weight", lambda w: w.mul_(100)), {}),
-    ("weight-scale", "warn", "2.branch.3.weight", lambda: edited(resnet(), "2.branch.3.weight", lambda w: w.div_(50)), {}),
+    (
+        "recurrent-gain",
+        "fail",
+        "rnn.weight_hh_l0",
+        lambda: edited(recurrent(nn.RNN), "rnn.weight_hh_l0", nn.init.normal_),
+        SEQUENCES,
+    ),
+    (
+        "weight-scale",
+        "warn",
+        "3.weight",
+        lambda: edited(mlp(norm=nn.BatchNorm1d), "3.weight", lambda w: w.mul_(100)),
+        {},
+    ),
+    (
+        "weight-scale",
+        "warn",
+        "2.branch.3.weight",
+        lambda: edited(resnet(), "2.branch.3.weight", lambda w: w.div_(50)),
+        {},
+    ),
     ("input-scale", "fail", "0", mlp, {"inputs": 255 * torch.rand(48, 64)}),
     ("squashed-logits", "warn", "6", lambda: mlp().append(nn.Softmax(-1)), {}),
     ("scheme-mismatch", "fail", "0.weight", lambda: default_stack(20), {}),
-    ("cloned-layers", "warn", "2.weight", lambda: (m := mlp(1)).insert(2, copy.deepcopy(m[0])).insert(3, nn.ReLU()), {}),
+    (
+        "cloned-layers",
+        "warn",
+        "2.weight",
+        lambda: (m := mlp(1)).insert(2, copy.deepcopy(m[0])).insert(3, nn.ReLU()),
+        {},
+    ),
     ("repeated-block", "warn", "1", lambda: (m := resnet(1)).insert(1, m[1]), {}),
     ("forget-gate", "warn", "rnn", lambda: recurrent(nn.LSTM), SEQUENCES),
     ("no-nonlinearity", "warn", "0", lambda: mlp(2, nn.Identity, 0.7), {}),
@@ -112,23 +151,66 @@ FAULTS = [
     ("dead-relu", "fail", "2", lambda: edited(mlp(), "2.bias", lambda b: b.fill_(-2.5)), {}),
     ("saturation", "fail", "0", lambda: edited(mlp(activation=nn.Tanh), "0.bias", lambda b: b.fill_(6)), {}),
     ("activation-mean", "warn", "0", lambda: edited(mlp(1), "0.bias", lambda b: b.fill_(4)), {}),
-    ("activation-jump", "fail", "body.4", lambda: between(lambda x: x).apply(lambda m: isinstance(m, Net) and m.body.insert(5, Net(lambda _, x: x / 30))), {}),
-    ("activation-drift", "fail", "1.branch.2", lambda: nn.Sequential(*(residual(*mlp(1)[:2], he(nn.Linear(64, 64))) for _ in range(12)), nn.Linear(64, 10)), {}),
-    ("attention-saturated", "fail", "0.self_attn", lambda: edited(encoder(1), "0.self_attn.in_proj_weight", lambda w: w[:128].mul_(7)), SEQUENCES),
-    ("signal-lost", "fail", "body.4", lambda: between(lambda x: F.dropout(torch.tanh(x * 1e-5 + torch.linspace(-1, 1, 64)), 0.1)), {}),
+    (
+        "activation-jump",
+        "fail",
+        "body.4",
+        lambda: between(lambda x: x).apply(lambda m: isinstance(m, Net) and m.body.insert(5, Net(lambda _, x: x / 30))),
+        {},
+    ),
+    (
+        "activation-drift",
+        "fail",
+        "1.branch.2",
+        lambda: nn.Sequential(*(residual(*mlp(1)[:2], he(nn.Linear(64, 64))) for _ in range(12)), nn.Linear(64, 10)),
+        {},
+    ),
+    (
+        "attention-saturated",
+        "fail",
+        "0.self_attn",
+        lambda: edited(encoder(1), "0.self_attn.in_proj_weight", lambda w: w[:128].mul_(7)),
+        SEQUENCES,
+    ),
+    (
+        "signal-lost",
+        "fail",
+        "body.4",
+        lambda: between(lambda x: F.dropout(torch.tanh(x * 1e-5 + torch.linspace(-1, 1, 64)), 0.1)),
+        {},
+    ),
     ("token-collapse", "warn", None, lambda: post_norm(24), SEQUENCES),
-    ("dtype-range", "warn", "0", lambda: mlp(1, norm=nn.LayerNorm).half(), {"inputs": 4000 * torch.randn(48, 64).half()}),
+    (
+        "dtype-range",
+        "warn",
+        "0",
+        lambda: mlp(1, norm=nn.LayerNorm).half(),
+        {"inputs": 4000 * torch.randn(48, 64).half()},
+    ),
     ("non-finite", "fail", "1", lambda: mlp().insert(1, Net(lambda _, x: x.log())), {}),
     ("non-finite", "fail", "1", lambda: mlp().insert(1, Net(lambda _, x: (x * (x > 0)).sqrt())), {}),
     ("class-prior", "warn", "6", mlp, {"class_prior": [91] + [1] * 9}),
     ("initial-loss", "fail", "6", lambda: edited(mlp(), "6.bias", lambda b: b[0].fill_(20)), {}),
     ("zero-gradient", "fail", "body.4.weight", lambda: between(torch.detach), {}),
-    ("zero-gradient", "fail", "0.b.weight", lambda: lora(0), {}),
-    ("zero-gradient", "warn", "spare.weight", lambda: Net(lambda m, x: m.body(x), body=mlp(), spare=nn.Linear(3, 3)), {}),
+    ("symmetry", "fail", "2.weight", lambda: zero(mlp(activation=nn.Tanh), "2.weight"), {}),
+    ("symmetry", "fail", "0.a.weight", lambda: lora(0), {}),
+    (
+        "zero-gradient",
+        "warn",
+        "spare.weight",
+        lambda: Net(lambda m, x: m.body(x), body=mlp(), spare=nn.Linear(3, 3)),
+        {},
+    ),
     ("gradient-flow", "fail", "0", lambda: mlp(32, norm=nn.BatchNorm1d), {}),
     ("gradient-band", "warn", None, lambda: mlp(14, norm=nn.BatchNorm1d), {}),
     ("unstable-steps", "fail", None, mlp, {"steps": 10, "optimizer": {"name": "sgd", "lr": 1e3}}),
-    ("nothing-judged", "warn", None, lambda: Net(lambda m, x: m.table.expand(len(x), -1), table=nn.Parameter(torch.zeros(10))), {}),
+    (
+        "nothing-judged",
+        "warn",
+        None,
+        lambda: Net(lambda m, x: m.table.expand(len(x), -1), table=nn.Parameter(torch.zeros(10))),
+        {},
+    ),
 ]
 TESTED_ELSEWHERE = {"identical-shards", "replicas-differ", "active-adapter", "baseline-drift"}
 
@@ -157,7 +239,10 @@ def experts():
 
 
 def layer_scale():
-    blocks = [Net(lambda m, x: x + m.gain * m.f(x), f=mlp(1)[:2], gain=nn.Parameter(torch.full((64,), 1e-6))) for _ in range(3)]
+    blocks = [
+        Net(lambda m, x: x + m.gain * m.f(x), f=mlp(1)[:2], gain=nn.Parameter(torch.full((64,), 1e-6)))
+        for _ in range(3)
+    ]
     return nn.Sequential(*blocks, nn.Linear(64, 10))
 
 
@@ -180,7 +265,10 @@ HEALTHY = {
     "small tied table": (lambda: tied(0.02), TOKENS),
     "positions in balance": (lambda: with_positions(1), TOKENS),
     "time first": (lambda: encoder(batch_first=False), {**SEQUENCES, "batch_axis": 1}),
-    "masked logits": (lambda: Net(lambda m, x: m.body(x).masked_fill(torch.arange(10) > 7, -torch.inf), body=mlp()), {"targets": torch.arange(48) % 8}),
+    "masked logits": (
+        lambda: Net(lambda m, x: m.body(x).masked_fill(torch.arange(10) > 7, -torch.inf), body=mlp()),
+        {"targets": torch.arange(48) % 8},
+    ),
     "stacked lstm": (lambda: nn.Sequential(nn.Embedding(100, 64), recurrent(nn.LSTM, num_layers=3)), TOKENS),
     "small weights behind a norm": (lambda: mlp(3, scale=0.05, norm=nn.LayerNorm), {}),
 }
@@ -234,7 +322,9 @@ def test_an_ignored_finding_stays_visible():
 
 
 def test_an_ignore_covers_only_its_layers():
-    report = check(between(torch.detach), ignore=[{"rule": "zero-gradient", "layers": ["body.0", "body.4"], "reason": "x"}])
+    report = check(
+        between(torch.detach), ignore=[{"rule": "zero-gradient", "layers": ["body.0", "body.4"], "reason": "x"}]
+    )
     assert report.causes[0].where == ("body.2.weight", "body.2.bias")
 
 

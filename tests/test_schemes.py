@@ -42,7 +42,11 @@ def test_variance(rule, variance, distribution):
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.ConvTranspose2d(128, 16, 4, 2, 1), nn.ConvTranspose2d(128, 64, 4, 2, 1, groups=4), nn.Conv2d(128, 128, 3, groups=32)],
+    [
+        nn.ConvTranspose2d(128, 16, 4, 2, 1),
+        nn.ConvTranspose2d(128, 64, 4, 2, 1, groups=4),
+        nn.Conv2d(128, 128, 3, groups=32),
+    ],
     ids=str,
 )
 def test_fan_in_keeps_the_variance(layer):
@@ -60,7 +64,9 @@ def test_fan_out_of_a_depthwise_convolution_keeps_the_gradient():
 def test_fused_gates_and_projections_are_drawn_apart():
     for gate in initialized(nn.LSTM(8, 32), "orthogonal").weight_hh_l0.chunk(4):
         assert torch.allclose(gate @ gate.T, torch.eye(32), atol=1e-5)
-    assert initialized(nn.MultiheadAttention(128, 4), "xavier").in_proj_weight.var().item() == pytest.approx(1 / 128, rel=0.03)
+    assert initialized(nn.MultiheadAttention(128, 4), "xavier").in_proj_weight.var().item() == pytest.approx(
+        1 / 128, rel=0.03
+    )
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([torch.float32, torch.float16]))
@@ -69,7 +75,9 @@ def test_orthogonal_in_any_shape(rows, columns, dtype):
     assert torch.linalg.svdvals(weight.float()).tolist() == pytest.approx([2] * min(rows, columns), abs=0.01)
 
 
-@pytest.mark.parametrize("layer", [nn.Conv1d(6, 6, 3, padding=1), nn.Conv1d(6, 6, 3, padding=1, groups=3), nn.Linear(9, 9)])
+@pytest.mark.parametrize(
+    "layer", [nn.Conv1d(6, 6, 3, padding=1), nn.Conv1d(6, 6, 3, padding=1, groups=3), nn.Linear(9, 9)]
+)
 def test_identity(layer):
     inputs = torch.randn(2, 6, 9)
     assert torch.allclose(initialized(layer, "identity")(inputs), inputs)
@@ -94,7 +102,9 @@ def test_bias_schemes():
     assert rare.bias.sigmoid().tolist() == pytest.approx([0.01, 0.01])
     classes = initialized(nn.Linear(4, 3), {"scheme": "class_prior", "prior": [8, 1, 1]})
     assert classes.bias.softmax(0).tolist() == pytest.approx([0.8, 0.1, 0.1])
-    centred = initialized(nn.Linear(8, 8), {"scheme": "centred_bias", "match": "bias"}, {"scheme": "he", "match": "weight"})
+    centred = initialized(
+        nn.Linear(8, 8), {"scheme": "centred_bias", "match": "bias"}, {"scheme": "he", "match": "weight"}
+    )
     assert centred(torch.full((8,), 0.5)).abs().max() < 1e-6
 
 

@@ -60,7 +60,10 @@ def test_the_stored_json_schema_is_current(cli):
         (LAYERS + "ignore: [{rule: dead-relu}]", "reason is missing"),
         (layers("[Linaer]"), "line 2: unknown layer 'Linaer'. Did you mean 'Linear'?"),
         (layers("[{Linear: {out_feature: 3}}]"), "Did you mean 'out_features'?"),
-        (layers("[{Linear: [20, 4]}]"), "layer 0 (Linear) has in_features=20, so it needs shape [64, 20], but gets [64, 16]"),
+        (
+            layers("[{Linear: [20, 4]}]"),
+            "layer 0 (Linear) has in_features=20, so it needs shape [64, 20], but gets [64, 16]",
+        ),
         (layers("[{residual: [{Linear: 3}]}]"), "[64, 3] to [64, 16]"),
         (layers("[{Conv2d: [4, 9]}]", "[1, 5, 5]"), "layer 0 (Conv2d) cannot take an input of shape [64, 1, 5, 5]"),
         (layers("[{Linear: {out_features: 3, bias: nope}}]"), "true or false"),
@@ -70,8 +73,9 @@ def test_the_stored_json_schema_is_current(cli):
         (layers("[{Linear: 1000000}, {Linear: 1000000}]"), "out of memory"),
         (layers("[!!python/object/apply:os.getcwd []]"), "bad YAML"),
         pytest.param(BOMB, "more than 200,000 values", id="alias bomb"),
-        pytest.param("a: " + "[" * 50_000, "nested more than 64", id="deep"),
+        pytest.param("a: " + "[" * 100 + "]" * 100, "nested more than 64", id="deep"),
         pytest.param("#" * 2**20 + "\n" + LAYERS, "larger than 1 MiB", id="large"),
+        pytest.param("a: " + "[" * 500_000, "nest", id="very deep"),
         ("a: &a [*a]", "no finished anchor"),
         (FACTORY.replace("net.py", "nope.py"), "no file"),
         (FACTORY.replace("build", "biuld"), "Did you mean 'build'?"),
@@ -114,7 +118,9 @@ def test_typed_and_saved_forms_mean_the_same(run_json, write):
 
 def test_exponents_are_numbers_inside_args(run_json, write):
     write("net.py", NET)
-    assert run_json(write("m.yaml", FACTORY), "--set", "model.args={eps: 1e-5, big: 2E3}", "--set", "model.args.width=20")["parameters"][0]["shape"] == [20, 4]
+    assert run_json(
+        write("m.yaml", FACTORY), "--set", "model.args={eps: 1e-5, big: 2E3}", "--set", "model.args.width=20"
+    )["parameters"][0]["shape"] == [20, 4]
 
 
 def test_a_seed_decides_everything(run_json, write):
@@ -127,7 +133,10 @@ def test_a_seed_decides_everything(run_json, write):
 def test_files_of_the_same_name_do_not_collide(cli, write):
     for folder, width in (("a", 5), ("b", 7)):
         write(f"{folder}/sizes.py", f"WIDTH = {width}")
-        write(f"{folder}/model.py", "from torch import nn\nfrom sizes import WIDTH\ndef build(): return nn.Linear(4, WIDTH)")
+        write(
+            f"{folder}/model.py",
+            "from torch import nn\nfrom sizes import WIDTH\ndef build(): return nn.Linear(4, WIDTH)",
+        )
         write(f"{folder}/m.yaml", FACTORY.replace("net.py", "model.py"))
     lines = cli("run", "a/m.yaml", "b/m.yaml", "a/m.yaml", "--format", "json").stdout.splitlines()
     assert [json.loads(line)["parameters"][0]["shape"][0] for line in lines] == [5, 7, 5]
@@ -148,7 +157,11 @@ def test_ten_thousand_layers_hit_no_recursion_limit(run_json, write):
 
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_recurrent_and_transformer_layers_build(write, kind):
-    text = layers(f"[{{Embedding: 16}}, {{{kind}: {{hidden_size: 8, bidirectional: true}}}}, {{TransformerEncoderLayer: 2}}, MeanPool, {{Linear: 3}}]", "[10], tokens: 50")
+    text = layers(
+        f"[{{Embedding: 16}}, {{{kind}: {{hidden_size: 8, bidirectional: true}}}}, "
+        f"{{TransformerEncoderLayer: 2}}, MeanPool, {{Linear: 3}}]",
+        "[10], tokens: 50",
+    )
     assert initcheck.build(write("m.yaml", text))(torch.randint(50, (2, 10))).shape == (2, 3)
 
 

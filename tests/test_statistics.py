@@ -58,7 +58,9 @@ def test_figures_match_float64(make, shape, labels):
         assert layer["grad_norm"] == pytest.approx(output.grad.norm().item(), rel=1e-4)
     for entry in data["parameters"]:
         parameter = parameters[entry["name"]]
-        assert (entry["mean"], entry["std"]) == pytest.approx((parameter.mean().item(), parameter.std().item()), abs=1e-7)
+        assert (entry["mean"], entry["std"]) == pytest.approx(
+            (parameter.mean().item(), parameter.std().item()), abs=1e-7
+        )
         assert entry["grad_norm"] == pytest.approx(parameter.grad.norm().item(), rel=1e-4, abs=1e-6)
 
 
@@ -78,14 +80,18 @@ def test_moments_hold_at_any_scale(power, offset, count, dtype):
     assert moments.norms([values]) == pytest.approx([exact.norm().item()], rel=1e-4, abs=0)
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 300), (torch.float16, 1e-4), (torch.float32, 1e30), (torch.float32, 1e-30)])
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float16, 300), (torch.float16, 1e-4), (torch.float32, 1e30), (torch.float32, 1e-30)]
+)
 def test_extreme_inputs_keep_their_shape(dtype, scale):
     inputs = (torch.randn(64, 64) * scale).to(dtype)
     layer = check(nn.Sequential(nn.ReLU(), nn.Linear(64, 4)).to(dtype), inputs, loss=None).to_dict()["layers"][1]
     centred = (exact := inputs.double().relu()) - exact.mean()
     assert layer["std"] == pytest.approx(exact.std().item(), rel=1e-4, abs=0)
     assert layer["skew"] == pytest.approx((centred**3).mean().item() / exact.std(unbiased=False).item() ** 3, rel=1e-3)
-    assert layer["kurtosis"] == pytest.approx((centred**4).mean().item() / exact.var(unbiased=False).item() ** 2 - 3, rel=1e-3)
+    assert layer["kurtosis"] == pytest.approx(
+        (centred**4).mean().item() / exact.var(unbiased=False).item() ** 2 - 3, rel=1e-3
+    )
     assert layer["zeros"] == (exact == 0).double().mean().item()
 
 
@@ -96,7 +102,9 @@ def test_sampled_shares_match_theory():
 
 
 def test_functional_activations_reused_modules_and_nested_outputs():
-    model = Net(lambda m, x: {"a": (m.head(F.relu(m.fc(F.gelu(m.fc(x))))), None)}, fc=nn.Linear(64, 64), head=nn.Linear(64, 3))
+    model = Net(
+        lambda m, x: {"a": (m.head(F.relu(m.fc(F.gelu(m.fc(x))))), None)}, fc=nn.Linear(64, 64), head=nn.Linear(64, 3)
+    )
     layers = check(model).to_dict()["layers"]
     assert [layer["name"] for layer in layers] == ["input", "fc", "gelu()", "fc", "relu()", "head"]
     assert layers[4]["std_before"] == layers[3]["std"]
@@ -108,7 +116,11 @@ def test_a_hand_written_formula_is_one_layer():
             return 0.5 * x * (1 + torch.tanh(0.798 * (x + 0.0447 * x**3)))
 
     layers = check(mlp(1, Gelu)).to_dict()["layers"]
-    assert [(layer["name"], layer.get("activation")) for layer in layers[1:]] == [("0", None), ("1", "gelu"), ("2", None)]
+    assert [(layer["name"], layer.get("activation")) for layer in layers[1:]] == [
+        ("0", None),
+        ("1", "gelu"),
+        ("2", None),
+    ]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

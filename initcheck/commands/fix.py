@@ -24,9 +24,7 @@ def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, 
     display.check(inputs)
     for file in (spec_file, code_file):
         output.check_writable(file, inputs)
-    if len({file.resolve() for file in (spec_file, code_file, display.file) if file}) < 2 + bool(
-        display.file
-    ):
+    if len({file.resolve() for file in (spec_file, code_file, display.file) if file}) < 2 + bool(display.file):
         raise InitcheckError("the spec, the code and the report each need a file of their own")
     if code_file.is_file() and not code_file.read_bytes().startswith(CODE_HEADER.encode()):
         raise InitcheckError(

@@ -61,9 +61,7 @@ def run_on_ranks(targets: Sequence[str], session: Session, checks: Checks, displ
         store.set("code", str(code))
     _wait(lambda: store.check(["code"]))
     code = int(store.get("code"))
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # torchrun ends the others once one rank exits with a failure
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun ends the others once one rank exits with a failure
     store.add("ready", 1)
     if rank == 0:  # it may host the store, so it leaves last
         _wait(lambda: store.add("gone", 0) == size - 1)

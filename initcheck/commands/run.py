@@ -51,9 +51,7 @@ class Display:
 
 def run(targets: Sequence[str], session: Session, checks: Checks, display: Display) -> int:
     display.check(
-        [checks.baseline, *(file for target in targets for file in session.files(target))]
-        if display.file
-        else []
+        [checks.baseline, *(file for target in targets for file in session.files(target))] if display.file else []
     )
     if checks.write_spec and (len(targets) > 1 or checks.write_spec.exists()):
         raise InitcheckError(
@@ -85,9 +83,7 @@ def check_source(source: Source, session: Session, checks: Checks) -> Report:
         from initcheck.spec.build import about_the_batch
 
         if checks.write_spec:
-            output.write(
-                checks.write_spec, yaml_text.dump(built.source.moved_to(checks.write_spec.absolute().parent))
-            )
+            output.write(checks.write_spec, yaml_text.dump(built.source.moved_to(checks.write_spec.absolute().parent)))
         with about_the_batch(source):
             report = examine(built.case, steps=checks.steps, baseline=baseline)
     del built
@@ -106,9 +102,7 @@ def present(arriving: Iterable[Report], count: int, display: Display) -> int:
             output.emit(_rendered([report], display))
         elif on_stdout == "text" and report.error is None:
             gap = [Text()] if reports and not display.quiet else []
-            output.show(
-                [*gap, *report_lines(report, verbose=display.verbose, quiet=display.quiet)], display.colour
-            )
+            output.show([*gap, *report_lines(report, verbose=display.verbose, quiet=display.quiet)], display.colour)
         reports.append(report)
     if on_stdout == "text" and count > 1:
         output.show([Text(), *summary_lines(reports)], display.colour)

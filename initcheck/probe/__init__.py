@@ -22,9 +22,8 @@ from initcheck.record import Build, Loss, Pass, Record
 
 def probe(model: nn.Module, task: Task, build: Build) -> Record:
     anatomy = materialized(model, task)
-    build = replace(
-        build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name]))
-    )
+    build = replace(build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name])))
+    build = replace(build, broken_ties=build.broken_ties or inspection.broken_ties(anatomy))
     left: dict[str, float] = {}
 
     def note_unwritten() -> None:
@@ -40,14 +39,20 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
-    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(
-        anatomy, first, left
-    )
+    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(anatomy, first, left)
     look = partial(_look, anatomy, task)
     with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
-        leak = confirm_leak(anatomy, task, first.suspects[0]) if first.suspects and not unfilled else None
+        leak = confirm_leak(anatomy, task, first.suspects) if first.suspects and not unfilled else None
     record = Record(
-        first.seen, opened, parameters, first.loss, task.batch, task.real, task.seed, str(anatomy.device), build,
+        first.seen,
+        opened,
+        parameters,
+        first.loss,
+        task.batch,
+        task.real,
+        task.seed,
+        str(anatomy.device),
+        build,
         gates=gates,
         unfilled=unfilled,
         unregistered=first.unregistered,
@@ -55,7 +60,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         bad_statistics=inspection.bad_statistics(anatomy),
         adapters=inspection.adapter_changes(anatomy, first.seen),
         leak=leak,
-    )  # fmt: skip
+    )
     if anatomy.distributed:  # one record for all, so that every rank reaches the same verdict
         return sharded.from_all(replace(record, ranks=sharded.compare_ranks(anatomy, parameters)))[0]
     return record

@@ -22,9 +22,7 @@ class Anatomy:
             first = self.first_name.setdefault(id(module), name)
             if first == name:
                 self.modules[name] = module
-            elif first.rpartition(".")[0] == name.rpartition(".")[0] and any(
-                True for _ in module.parameters()
-            ):
+            elif first.rpartition(".")[0] == name.rpartition(".")[0] and any(True for _ in module.parameters()):
                 self.repeated.setdefault(first, []).append(name)
             for full, parameter in _own(name, module._parameters):
                 first = self.first_name.setdefault(id(parameter), full)

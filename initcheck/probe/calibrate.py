@@ -15,7 +15,8 @@ from initcheck.probe.task import Task
 
 def calibrate(model: nn.Module, task: Task, sizes: Mapping[str, float]) -> dict[str, float]:
     """`sizes` holds an RMS by module. With zero biases, scaling an output is scaling its weights."""
-    anatomy, factors = Anatomy(model), {}  # type: ignore[var-annotated]
+    anatomy = Anatomy(model)
+    factors: dict[str, float] = {}
 
     def rescale(name: str, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
         if name not in factors:
@@ -25,9 +26,13 @@ def calibrate(model: nn.Module, task: Task, sizes: Mapping[str, float]) -> dict[
 
     hooks = [anatomy.modules[name].register_forward_hook(partial(rescale, name)) for name in sizes]
     try:
-        with preserved(list(anatomy.modules.values()), train=task.train), seeded(task.seed, anatomy.device):
-            with torch.no_grad(), task.precision(anatomy.device):
-                task.copied_to(anatomy.device).forward(anatomy.model)
+        with (
+            preserved(list(anatomy.modules.values()), train=task.train),
+            seeded(task.seed, anatomy.device),
+            torch.no_grad(),
+            task.precision(anatomy.device),
+        ):
+            task.copied_to(anatomy.device).forward(anatomy.model)
     finally:
         for hook in hooks:
             hook.remove()

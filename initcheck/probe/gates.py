@@ -50,9 +50,7 @@ def _is_closed(parameter: Parameter, start: Pass) -> bool:
     if job == "gain" and abs(parameter.mean) <= _NEAR_ZERO and position is not None:
         # A gain stored as an offset from 1 is zero too, but lets the signal through.
         layer = start.layers[position]
-        given = (
-            1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
-        )
+        given = 1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
         return not layer.signal > 2 * _NEAR_ZERO * given
     return parameter.mean == 0 and (job == "matrix" or (job == "other" and 0 in start.grad_norms.values()))
 

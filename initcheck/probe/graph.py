@@ -89,17 +89,7 @@ class Graph:
                     self.hooks.append(hook)
         units = values.shape[axis] if values.ndim > 1 else 1
         node = Node(
-            name,
-            module,
-            op,
-            role,
-            source,
-            parameters,
-            tuple(tensor.shape),
-            units,
-            tensor.dtype,
-            reading,
-            traits,
+            name, module, op, role, source, parameters, tuple(tensor.shape), units, tensor.dtype, reading, traits
         )
         if tensor.dtype == torch.float16:
             node.pending["peak"] = torch.linalg.vector_norm(values, math.inf)
@@ -127,12 +117,26 @@ class Graph:
             reached = node.reading.grad_norm is not None
             layers.append(
                 Layer(
-                    node.name, node.module, node.kind, node.role, parents, node.parameters, node.shape,
-                    node.units, str(node.dtype)[len("torch.") :], node.source.from_input, node.source.bent,
-                    mean, std, signal, next(grad_norms)[0] if reached else None,
-                    next(grad_values) if reached else None, profile, traits,
+                    node.name,
+                    node.module,
+                    node.kind,
+                    node.role,
+                    parents,
+                    node.parameters,
+                    node.shape,
+                    node.units,
+                    str(node.dtype)[len("torch.") :],
+                    node.source.from_input,
+                    node.source.bent,
+                    mean,
+                    std,
+                    signal,
+                    next(grad_norms)[0] if reached else None,
+                    next(grad_values) if reached else None,
+                    profile,
+                    traits,
                 )
-            )  # fmt: skip
+            )
         return tuple(layers)
 
     def _gradient_holder(self, tensor: Tensor) -> Tensor:

@@ -24,6 +24,13 @@ def bad_statistics(anatomy: Anatomy) -> dict[str, str]:
     return found
 
 
+def broken_ties(anatomy: Anatomy) -> tuple[tuple[str, ...], ...]:
+    """Ties that a transformers model declares and does not have. A tie's second name is no parameter's own."""
+    declared = getattr(anatomy.model, "all_tied_weights_keys", None) or {}
+    own = anatomy.parameters
+    return tuple((source, copy) for copy, source in declared.items() if copy in own and source in own)
+
+
 def adapter_changes(anatomy: Anatomy, seen: Pass) -> dict[str, float]:
     """For each peft LoRA layer, its update against its base layer's output, both as RMS."""
     by_module = {layer.module: layer for layer in seen.layers if layer.role == "weight"}

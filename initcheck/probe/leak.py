@@ -16,6 +16,7 @@ from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task, main_output, select
 from initcheck.record import Leak
 
+_RESHAPES = "reshapes where it should transpose"
 _ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
 
 
@@ -37,31 +38,33 @@ def mixes_samples(call: Call, batch: int) -> str | None:
     if op in ops.RESHAPES and batch in shape and batch in call.output.shape:
         before, after = shape, call.output.shape
         if math.prod(before[: before.index(batch)]) != math.prod(after[: after.index(batch)]):
-            return "reshapes where it should transpose"
+            return _RESHAPES
     return None
 
 
-def confirm_leak(anatomy: Anatomy, task: Task, suspect: tuple[str, str]) -> Leak | None:
-    batch = task.batch
+def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, str]]) -> Leak | None:
+    # A recurrence over the batch leaves its first or its last sample alone.
+    batch, middle = task.batch, task.batch // 2
     if task.step or task.batch_axis:
         return None
 
     def alone(tensor: Tensor) -> Tensor:
-        return tensor[:1].expand_as(tensor).clone() if tensor.shape[:1] == (batch,) else tensor
+        return tensor[middle].expand_as(tensor).clone() if tensor.shape[:1] == (batch,) else tensor
 
     together = _output(anatomy, task.copied_to(anatomy.device))
     # Scores of every sample against every other, as in contrastive models, mix them on purpose.
-    if together.shape.count(batch) != 1 or together.shape[0] != batch:
+    if together.shape == (batch, batch) or together.shape[:1] != (batch,):
         return None
     apart = _output(anatomy, task.copied_to(anatomy.device).changed(alone))
-    change = ((together[0] - apart[0]).float().norm() / together[0].float().norm()).item()
+    change = ((together[middle] - apart[middle]).float().norm() / together[middle].float().norm()).item()
     rounding = torch.finfo(task.autocast or together.dtype).eps
     if not change > max(1e-3, 10 * rounding):
         return None
     # A (time, batch) input gives a (time, batch) output, and looks just like a leak.
     first = task.inputs[0]
     time_first_fits = first.ndim > 1 and together.ndim > 2 and together.shape[:2] == first.shape[:2]
-    return Leak(*suspect, change, certain=task.batch_axis == 0 or not time_first_fits)
+    module, how = min(suspects, key=lambda suspect: suspect[1] == _RESHAPES)  # the most often innocent
+    return Leak(module, how, change, certain=task.batch_axis == 0 or not time_first_fits)
 
 
 def _output(anatomy: Anatomy, task: Task) -> Tensor:

@@ -66,9 +66,7 @@ class Meter:
             else:
                 places, layout = samples.grid_places(shape, self.batch, unit_axis, device)
                 grids = rows.gather(1, places.expand(len(rows), -1)).view(-1, *layout)
-                for reading, pair, grid in zip(
-                    readings, moments.row_means_and_stds(rows), grids, strict=True
-                ):
+                for reading, pair, grid in zip(readings, moments.row_means_and_stds(rows), grids, strict=True):
                     reading.mean_and_std, reading.grid = pair, grid
         self._waiting.clear()
         self._count = 0

@@ -61,10 +61,7 @@ def row_means_and_stds(rows: Tensor) -> list[Pending]:
         return list(torch.stack([rows.double().mean(1), rows.double().std(1).nan_to_num()], 1))
     wide = rows.float()
     totals, lengths = wide.sum(1).tolist(), torch.linalg.vector_norm(wide, dim=1).tolist()
-    pairs = (
-        from_sums(total, length * length, rows.shape[1])
-        for total, length in zip(totals, lengths, strict=True)
-    )
+    pairs = (from_sums(total, length * length, rows.shape[1]) for total, length in zip(totals, lengths, strict=True))
     return [pair or careful(rows[index]) for index, pair in enumerate(pairs)]
 
 
@@ -72,9 +69,7 @@ def row_norms(rows: Tensor) -> list[Pending]:
     if rows.is_cuda:
         return list(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
     lengths = torch.linalg.vector_norm(rows.float(), dim=1).tolist()
-    return [
-        (x, 0.0) if _in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)
-    ]
+    return [(x, 0.0) if _in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)]
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -87,9 +82,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
         else:
             found[position] = norm(tensor)
     for group in small.values():
-        found.update(
-            zip(group, row_norms(torch.stack(list(group.values())).reshape(len(group), -1)), strict=True)
-        )
+        found.update(zip(group, row_norms(torch.stack(list(group.values())).reshape(len(group), -1)), strict=True))
     return [pair[0] for pair in fetch([found[position] for position in range(len(tensors))])]
 
 

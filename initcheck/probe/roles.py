@@ -71,9 +71,7 @@ def _linear(call: Call, graph: Graph) -> Meaning:
 
 def _convolution(call: Call, graph: Graph) -> Meaning:
     weight, transposed = call.argument(1, "weight"), "transpose" in call.op
-    fans = convolution_fans(
-        weight.shape, call.argument(6, "groups", 1), call.argument(3, "stride", 1), transposed
-    )
+    fans = convolution_fans(weight.shape, call.argument(6, "groups", 1), call.argument(3, "stride", 1), transposed)
     return _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
 
 
@@ -84,9 +82,7 @@ def _matmul(call: Call, graph: Graph) -> Meaning:
             return _weighted(call, weight, Use("other"))
         on_right = weight is not call.operands[0][0]
         fan_in, fan_out = weight.shape[-2:] if on_right else weight.mT.shape[-2:]
-        return _weighted(
-            call, weight, Use("matrix", None, fan_in, fan_out, int(on_right == weight.is_contiguous()))
-        )
+        return _weighted(call, weight, Use("matrix", None, fan_in, fan_out, int(on_right == weight.is_contiguous())))
     if len(call.flowing) < 2:
         return Meaning()
     for _, tag in call.operands:
@@ -206,9 +202,7 @@ def _sum(call: Call, graph: Graph) -> Meaning:
         if is_matrix(call.learned[0][0]):
             return Meaning("sum", uses=_all_as("other", call))
         after_weight = _follows_weight(call, graph)
-        return Meaning(
-            "adjust" if after_weight else None, uses=_all_as("bias" if after_weight else "shift", call)
-        )
+        return Meaning("adjust" if after_weight else None, uses=_all_as("bias" if after_weight else "shift", call))
     fixed = [tensor for tensor, tag in call.operands if not (tag.parents or tag.from_input)]
     if fixed and is_matrix(fixed[0]) and flowing[0][1].exact and fixed[0] is not call.output:
         term = samples.scatter(fixed[0].detach()).float()
@@ -235,10 +229,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     ({"linear"}, _linear),
     (ops.CONVOLUTIONS, _convolution),
     (ops.MATMULS, _matmul),
-    (
-        {"scaled_dot_product_attention"},
-        lambda call, _: _attending(attention.of_fused(call.args, call.kwargs)),
-    ),
+    ({"scaled_dot_product_attention"}, lambda call, _: _attending(attention.of_fused(call.args, call.kwargs))),
     ({"multi_head_attention_forward"}, _multi_head),
     (ops.SOFTMAXES, _softmax),
     (ops.LOOKUPS, _lookup),

@@ -76,9 +76,7 @@ def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
     places = from_all({name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
     twins, split = [], []
     for name, parameter in parameters.items():
-        held = {
-            (place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]
-        }
+        held = {(place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]}
         shards = {index for index, _ in held}
         if len(held) > len(shards):
             split.append(name)

@@ -36,9 +36,7 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
                 if loss.requires_grad:
                     loss.backward()
                 gradients = {
-                    n: sharded.whole_gradient(anatomy, p.grad)
-                    for n, p in trainable.items()
-                    if p.grad is not None
+                    n: sharded.whole_gradient(anatomy, p.grad) for n, p in trainable.items() if p.grad is not None
                 }
                 grad_norms = _norms(gradients)
                 optimizer.step()
@@ -51,19 +49,11 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
 
 
 def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    return dict(
-        zip(tensors, moments.norms([sharded.whole(t.detach()) for t in tensors.values()]), strict=True)
-    )
+    return dict(zip(tensors, moments.norms([sharded.whole(t.detach()) for t in tensors.values()]), strict=True))
 
 
-def _optimizer(
-    parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any
-) -> torch.optim.Optimizer:
-    known = {
-        n.lower(): kind
-        for n, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and n != "Optimizer"
-    }
+def _optimizer(parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any) -> torch.optim.Optimizer:
+    known = {n.lower(): kind for n, kind in vars(torch.optim).items() if isinstance(kind, type) and n != "Optimizer"}
     if name.lower() not in known:
         raise InitcheckError(f"unknown optimizer {name!r}.{nearest(name, known)}")
     try:

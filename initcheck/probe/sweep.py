@@ -99,11 +99,7 @@ def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     for name, parameter in anatomy.parameters.items():
         # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
         in_parts = name in tracer.touched_without_grad and tracer.touches[name] > 1
-        if (
-            parameter.requires_grad
-            and parameter.numel() > moments.SMALL
-            and not (in_parts or anatomy.distributed)
-        ):
+        if parameter.requires_grad and parameter.numel() > moments.SMALL and not (in_parts or anatomy.distributed):
             tracer.graph.hooks.append(parameter.register_post_accumulate_grad_hook(partial(take, name)))
     progress.update("backward pass")
     try:

@@ -82,9 +82,7 @@ class Task:
         result = result if self.output is None else select(result, self.output)
         if self.loss is None:
             outputs = _outputs(result)
-            return torch.stack(
-                [(_wide(t) * self._noise(t) / t.numel() ** 0.5).sum().real for t in outputs]
-            ).sum()
+            return torch.stack([(_wide(t) * self._noise(t) / t.numel() ** 0.5).sum().real for t in outputs]).sum()
         if isinstance(self.loss, nn.Module) and not isinstance(result, Tensor):
             result = main_output(result) if type(self.loss).__module__.startswith("torch.") else result
         if callable(self.loss):
@@ -118,7 +116,7 @@ class Task:
             raise InitcheckError(f"class_prior has {len(self.class_prior)} classes and the output {classes}")
         scores = scores.reshape(-1, classes)
         if targets is None:
-            odds = torch.tensor(self.class_prior) if self.class_prior else torch.ones(classes)
+            odds = torch.tensor(self.class_prior).float() if self.class_prior else torch.ones(classes)
             targets = torch.multinomial(odds, len(scores), True, generator=self._generator())
         elif targets.is_floating_point() and targets.shape == output.shape:
             targets = targets.movedim(self._find_class_axis(output), -1).reshape(-1, classes)
@@ -157,9 +155,7 @@ def select(result: Any, key: str | int) -> Any:
                 found = found[int(part)] if str(part).lstrip("-").isdigit() else getattr(found, str(part))
         except (LookupError, AttributeError, TypeError):
             keys = f" with keys {list(found)}" if isinstance(found, Mapping) else ""
-            raise InitcheckError(
-                f"the model returned a {type(found).__name__}{keys}, which has no {part!r}"
-            ) from None
+            raise InitcheckError(f"the model returned a {type(found).__name__}{keys}, which has no {part!r}") from None
     return found
 
 
@@ -186,14 +182,10 @@ def _scalar(value: Any, source: str) -> Tensor:
     """A dict of losses, as detectors return, counts as its sum."""
     parts = tensors_in(value) if isinstance(value, Mapping) else [value]
     if not parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts):
-        shape = (
-            f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        )
+        shape = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InitcheckError(f"{source} must give a scalar tensor, but gave {shape}")
     return sum(parts[1:], parts[0])
 
 
 def _misfit(targets: Tensor, output: Tensor) -> InitcheckError:
-    return InitcheckError(
-        f"targets of shape {list(targets.shape)} do not fit an output of shape {list(output.shape)}"
-    )
+    return InitcheckError(f"targets of shape {list(targets.shape)} do not fit an output of shape {list(output.shape)}")

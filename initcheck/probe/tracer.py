@@ -26,6 +26,7 @@ from initcheck.probe.tensors import floats_in, tensors_in
 from initcheck.record import Role, Traits, Use
 
 _POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
+_ASIDE: tuple[Role, Traits] = ("aside", Traits())
 _JOB_RANK = {"unused": 0, "other": 1}
 
 
@@ -87,9 +88,7 @@ class Tracer(TorchFunctionMode):
             tag = self.tag_of(tensor)
         return tag.parents[0] if tag.exact else None
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         op, writes = ops.identify(func)
         if op in ops.QUERIES or op in ops.SHAPE_ONLY:
@@ -172,9 +171,14 @@ class Tracer(TorchFunctionMode):
             role = None
         if role and output.ndim and floats_in(output):
             node = graph.add(
-                output, source, module=self._here, op=call.op, role=role, parameters=source.parameters,
+                output,
+                source,
+                module=self._here,
+                op=call.op,
+                role=role,
+                parameters=source.parameters,
                 traits=meaning.traits,
-            )  # fmt: skip
+            )
             node.pending.update(meaning.pending)
             tag = Tag((len(graph.nodes) - 1,), source.from_input)
             outputs = outputs[1:]
@@ -193,14 +197,10 @@ class Tracer(TorchFunctionMode):
                 if _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses.get(name, Use()).job, 2):
                     # In weight norm, the vector of lengths is no matrix.
                     reworked_vector = (
-                        tag.bent
-                        and use.job == "matrix"
-                        and not roles.is_matrix(self.anatomy.parameters[name])
+                        tag.bent and use.job == "matrix" and not roles.is_matrix(self.anatomy.parameters[name])
                     )
                     self.uses[name] = (
-                        Use("other", layer)
-                        if reworked_vector
-                        else Use(use.job, layer, *use[2:5], not tag.bent)
+                        Use("other", layer) if reworked_vector else Use(use.job, layer, *use[2:5], not tag.bent)
                     )
 
     def _count(self, call: Call) -> None:
@@ -229,9 +229,7 @@ class Tracer(TorchFunctionMode):
         graph, module = self.graph, frame.module
         tag = graph.tag_of(output)
         leaf = not module._modules or set(module._modules) == {"parametrizations"}
-        if (
-            tag is None and leaf and output.grad_fn is not None
-        ):  # made by code that a function mode cannot see
+        if tag is None and leaf and output.grad_fn is not None:  # made by code that a function mode cannot see
             tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
         if tag is None or not (frame.name or leaf):
             return
@@ -242,12 +240,10 @@ class Tracer(TorchFunctionMode):
                 return
         elif leaf and (tag.parents or tag.from_input):
             aside = tag.exact or tag.mark in ("scores", "probabilities")
-            role, traits = ("aside", Traits()) if aside else _formula_role(frame, output)
+            role, traits = _ASIDE if aside else _formula_role(frame, output)
             uses = [pair for _, meaning in frame.inner for pair in meaning.uses]
             names = tuple(dict.fromkeys(name for used, _ in uses for name in used.parameters))
-            node = graph.add(
-                output, tag, module=frame.name, op="output", role=role, parameters=names, traits=traits
-            )
+            node = graph.add(output, tag, module=frame.name, op="output", role=role, parameters=names, traits=traits)
             for name in names:
                 self.uses[name] = self.uses[name]._replace(layer=len(graph.nodes) - 1)
         else:

@@ -18,11 +18,7 @@ from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.sharded import whole
 from initcheck.record import Build
 
-_NOT_THE_USERS = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib")},
-    str(Path(__file__).parents[1]),
-    "<",
-)
+_NOT_THE_USERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib")}, str(Path(__file__).parents[1]), "<")
 _EMPTIES = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
 _UNWRITTEN_BYTE = 255
 
@@ -41,10 +37,7 @@ class Watch(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         fills = torch.utils.deterministic
-        before = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        before = (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled())
         filled_before = fills.fill_uninitialized_memory  # type: ignore[attr-defined]
         registration = nn.modules.module.register_module_parameter_registration_hook(self._registered)
         try:
@@ -58,9 +51,7 @@ class Watch(TorchFunctionMode):
             torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
             fills.fill_uninitialized_memory = filled_before  # type: ignore[attr-defined]
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _EMPTIES and result.dtype == torch.bool and result.ndim:
             result.view(torch.uint8).fill_(_UNWRITTEN_BYTE)  # PyTorch's own filler, True, is a valid value
@@ -91,11 +82,7 @@ class Watch(TorchFunctionMode):
             unfilled=tuple(name for name, buffer in anatomy.buffers.items() if unwritten(buffer)),
             broken_ties=tuple(tuple(names.values()) for names in groups.values() if len(names) > 1),
             loaded=frozenset(self.loaded),
-            origins={
-                name: self.origins[module]
-                for name, module in anatomy.modules.items()
-                if module in self.origins
-            },
+            origins={name: self.origins[module] for name, module in anatomy.modules.items() if module in self.origins},
         )
 
 

@@ -61,9 +61,7 @@ def describe_parameters(
         peak, clones = sampled.peak, 0.0
         if row:
             count = tensor.numel() * (1 + tensor.is_complex())
-            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(
-                _values(anatomy, name)
-            )
+            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(_values(anatomy, name))
             if row.stands_out:
                 peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
             if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and len(tensor) >= 16:
@@ -74,18 +72,28 @@ def describe_parameters(
                 clones = _clones(_values(anatomy, name), use.unit_axis, constant=std == 0)
         outlier = peak / sampled.robust_std if sampled.robust_std > 0 else 0.0
         found[name] = Parameter(
-            name, tuple(anatomy.aliases.get(name, ())), tuple(tensor.shape), tensor.requires_grad, False, use,
-            mean, std, sampled.kurtosis, sampled.zeros, sampled.robust_std, outlier, clones, grad_norms.get(name),
-        )  # fmt: skip
+            name,
+            tuple(anatomy.aliases.get(name, ())),
+            tuple(tensor.shape),
+            tensor.requires_grad,
+            False,
+            use,
+            mean,
+            std,
+            sampled.kurtosis,
+            sampled.zeros,
+            sampled.robust_std,
+            outlier,
+            clones,
+            grad_norms.get(name),
+        )
     for name in _pretrained(anatomy, found, evidence, loaded):
         found[name] = found[name]._replace(pretrained=True)
     return found
 
 
 def _values(anatomy: Anatomy, name: str) -> Tensor:
-    values = moments.real(
-        whole(anatomy.parameters[name].detach()) if anatomy.distributed else anatomy.parameters[name]
-    )
+    values = moments.real(whole(anatomy.parameters[name].detach()) if anatomy.distributed else anatomy.parameters[name])
     return values if values.is_floating_point() else values.float()
 
 
@@ -113,15 +121,7 @@ def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.P
         shifted = values.astype(np.float64) - values[:, :1]
         stds = shifted.std(1, ddof=1) if count > 1 else np.zeros(len(values))
         table = np.stack(
-            [
-                kurtosis,
-                zeros / count,
-                median / _NORMAL_MEDIAN,
-                sizes[:, -1],
-                shifted.mean(1) + values[:, 0],
-                stds,
-            ],
-            1,
+            [kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], shifted.mean(1) + values[:, 0], stds], 1
         )
         for position, row in zip(positions, table.tolist(), strict=True):
             figures[position], exact[position] = _Figures(*row[:4]), (row[4], row[5])
@@ -135,9 +135,13 @@ def _row_figures(reduced: list[Tensor]) -> list[_Rows]:
         ordered, count = np.sort(lengths, axis=1), lengths.shape[1]
         low, median, high = ordered[:, count // 4], ordered[:, count // 2], ordered[:, 3 * count // 4]
         columns = (
-            sums.sum(1), (lengths * lengths).sum(1), _repeats(sums), (high - low) / (2 * _NORMAL_MEDIAN * median),
-            lengths.argmax(1), ordered[:, -1] - median > 5 * (high - low),
-        )  # fmt: skip
+            sums.sum(1),
+            (lengths * lengths).sum(1),
+            _repeats(sums),
+            (high - low) / (2 * _NORMAL_MEDIAN * median),
+            lengths.argmax(1),
+            ordered[:, -1] - median > 5 * (high - low),
+        )
         for position, *row in zip(positions, *(column.tolist() for column in columns), strict=True):
             found[position] = _Rows(*row)
     return [found[position] for position in range(len(reduced))]
@@ -163,9 +167,7 @@ def _pretrained(
 ) -> set[str]:
     """Parameters known to be loaded, or else those that look trained in a model where most do."""
     marked = {
-        name
-        for name in found
-        if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)
+        name for name in found if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)
     }
     judged = [value for name, value in evidence.items() if anatomy.parameters[name].numel() >= 4096]
     if marked or sum(value > 1.7 for value in judged) <= len(judged) / 2:

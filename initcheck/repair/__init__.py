@@ -49,9 +49,7 @@ def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
     if choices and not conventional.is_called_for(before, choices):
         yield (trial := bench.attempt("Redrew only what was at fault", choices))
         report = trial.report
-        if (
-            more := choices | targeted.choices(report)
-        ) != choices:  # a NaN or a zero may have hidden another fault
+        if (more := choices | targeted.choices(report)) != choices:  # a NaN or a zero may have hidden another fault
             yield (trial := bench.attempt(trial.method, choices := more))
             report = trial.report
     if not conventional.is_called_for(report, choices):
@@ -72,9 +70,7 @@ def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
 
 def _score(report: Report) -> tuple[int, int, bool, int]:
     """Lower is better. A start that will learn slowly ranks below one with a mere warning."""
-    failures, warnings = (
-        sum(f.severity == severity for f in report.findings) for severity in ("fail", "warn")
-    )
+    failures, warnings = (sum(f.severity == severity for f in report.findings) for severity in ("fail", "warn"))
     return failures, bool(warnings), deep.learns_slowly(report), warnings
 
 
@@ -104,9 +100,7 @@ class _Workbench:
         for name in written - self._originals.keys():
             self._originals[name] = self.tensors[name].detach().to("cpu", copy=True)
         changed = {
-            name: entry
-            for name, entry in plan.items()
-            if self._applied.get(name) != entry or "weight" in entry[1]
+            name: entry for name, entry in plan.items() if self._applied.get(name) != entry or "weight" in entry[1]
         }
         self._applied = {}
         fill_all(self.tensors, changed, self.case.task.seed)

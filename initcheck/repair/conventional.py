@@ -11,10 +11,21 @@ from initcheck.rules import remedy
 from initcheck.structure import Structure
 
 _OF_THE_WHOLE = (
-    "scheme-mismatch", "activation-jump", "activation-drift", "activation-mean", "dead-relu", "saturation",
-    "attention-saturated", "signal-lost", "token-collapse", "dtype-range", "gradient-flow", "gradient-band",
-    "input-scale", "initial-loss",
-)  # fmt: skip
+    "scheme-mismatch",
+    "activation-jump",
+    "activation-drift",
+    "activation-mean",
+    "dead-relu",
+    "saturation",
+    "attention-saturated",
+    "signal-lost",
+    "token-collapse",
+    "dtype-range",
+    "gradient-flow",
+    "gradient-band",
+    "input-scale",
+    "initial-loss",
+)
 _OF_ONE_WEIGHT = ("uninitialized", "symmetry", "weight-mean", "weight-scale")
 _WEIGHT_NORM = ("original1", "weight_v")
 
@@ -52,11 +63,7 @@ def choices(report: Report, targeted: Choices) -> Choices:
         if parameter.use.job == "bias" and (position in redrawn or position - 1 in redrawn):
             if not _bias_is_meant(model, parameter):
                 found[parameter.name] = {"scheme": "zeros"}
-        elif (
-            parameter.use.job == "embedding"
-            and not 1e-3 < parameter.std < 3
-            and mostly_zero | (parameter.rms > 0)
-        ):
+        elif parameter.use.job == "embedding" and not 1e-3 < parameter.std < 3 and mostly_zero | (parameter.rms > 0):
             found[parameter.name] = remedy.conventional(model, parameter)[0]
     return found
 
@@ -65,11 +72,7 @@ def _bias_is_meant(model: Structure, bias: Parameter) -> bool:
     """A class prior, an open forget gate, a gate's offset, or a step size behind softplus."""
     position = model.place(bias)
     if position in model.heads:
-        return (
-            bias.std > 0.5
-            if model.record.loss.kind == "cross_entropy"
-            else bias.constant and -8 < bias.mean < -1
-        )
+        return bias.std > 0.5 if model.record.loss.kind == "cross_entropy" else bias.constant and -8 < bias.mean < -1
     if model.layers[position].role == "recurrent":
         return (model.layers[position].traits.forget_bias or 0) > 0.5
     after = next((p for p in model.following(position) if model.layers[p].role == "activation"), None)
@@ -89,11 +92,7 @@ def target_sizes(model: Structure, chosen: Choices) -> dict[str, float]:
         position, rule = model.place(matrix), chosen.get(matrix.name, {})
         layer = model.layers[position]
         own_module = layer.role == "weight" and layer.name == layer.module
-        if (
-            rule.get("scheme") in ("he", "xavier", "lecun")
-            and own_module
-            and not model.normalized_at_once(position)
-        ):
+        if rule.get("scheme") in ("he", "xavier", "lecun") and own_module and not model.normalized_at_once(position):
             sizes[layer.module] = rule.get("gain", 1.0) * (math.sqrt(2) if rule["scheme"] == "he" else 1)
     return sizes
 
@@ -106,6 +105,5 @@ def scaled(chosen: Choices, factors: Mapping[str, float]) -> Choices:
         return rule if factor == 1 else rule | {"gain": float(f"{rule.get('gain', 1) * factor:.3g}")}
 
     return {
-        name: gain(name, rule) if rule["scheme"] in ("he", "xavier", "lecun") else rule
-        for name, rule in chosen.items()
+        name: gain(name, rule) if rule["scheme"] in ("he", "xavier", "lecun") else rule for name, rule in chosen.items()
     }

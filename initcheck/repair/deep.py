@@ -43,9 +43,7 @@ def choices(report: Report) -> Choices:
 
 def _stack(model: Structure, path: Path) -> list[Parameter]:
     matrices = [model.matrix_at(p) for p in path.layers if model.layers[p].role in ("weight", "adjust")]
-    return list(
-        {m.name: m for m in matrices if m and m.use.job == "matrix" and may_change(model, m)}.values()
-    )
+    return list({m.name: m for m in matrices if m and m.use.job == "matrix" and may_change(model, m)}.values())
 
 
 def _is_convolution(matrix: Parameter) -> bool:
@@ -84,9 +82,7 @@ def _orthogonal(model: Structure, stack: list[Parameter], names: list[str]) -> C
         given, gives = index > 0 and paired[index - 1], paired[index]
         rule: dict[str, Any]
         if given or gives:
-            rule = {"scheme": "mirrored"} | (
-                {} if given and gives else {"halves": "inputs" if given else "outputs"}
-            )
+            rule = {"scheme": "mirrored"} | ({} if given and gives else {"halves": "inputs" if given else "outputs"})
             slope = remedy.activation_of(model, stack[index - 1])[1] if given else 0
             rule |= {"gain": round(1 / (1 + slope), 3)} if slope else {}
         elif model.place(matrix) in model.heads or names[index] in _MIRRORED:

@@ -23,9 +23,9 @@ def weight_groups(recipe: Recipe) -> list[dict[str, Any]]:
             rule, std = {"scheme": "as it is"}, None
         else:
             std = repaired.parameters[weight.name].std if change else remedy.conventional_std(model, weight)
-        groups[
-            role_of(weight.name), weight.use.fan_in, weight.use.fan_out, reason, rule["scheme"], change
-        ].append((weight, rule, std))
+        groups[role_of(weight.name), weight.use.fan_in, weight.use.fan_out, reason, rule["scheme"], change].append(
+            (weight, rule, std)
+        )
     return [
         {
             "match": role.replace("#", "*") if len(members) > 1 else members[0][0].name,

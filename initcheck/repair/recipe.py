@@ -19,9 +19,7 @@ from initcheck.spec import yaml_text
 from initcheck.spec.schema import InitRule
 
 Choices = dict[str, dict[str, Any]]  # tensor name: a rule without its `match`
-CODE_HEADER = (
-    '"""An initialization written by `initcheck fix`. Call `initialize(model)` on the built model."""'
-)
+CODE_HEADER = '"""An initialization written by `initcheck fix`. Call `initialize(model)` on the built model."""'
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,11 +74,7 @@ def globs(names: list[str], every_name: Sequence[str]) -> list[str]:
         for pattern in (f"*.{last}", re.sub(r"\d+", "*", escaped), re.sub(r"\d+", "*", escaped, count=1)):
             if len(names) > 1 and pattern not in tried:
                 tried.add(pattern)
-                if (
-                    len(matched := matching(every_name, pattern)) > 1
-                    and name in matched
-                    and wanted.issuperset(matched)
-                ):
+                if len(matched := matching(every_name, pattern)) > 1 and name in matched and wanted.issuperset(matched):
                     patterns.append(pattern)
                     covered.update(matched)
                     break
@@ -98,13 +92,9 @@ def python_source(plan: Plan, seed: int) -> str:
     needed = ["fill", *dict.fromkeys(scheme.__name__ for scheme, _ in plan.values())]
     for name in needed:
         needed += [
-            other
-            for other in sources
-            if other not in needed and re.search(rf"(?<![\w.]){other}\(", sources[name])
+            other for other in sources if other not in needed and re.search(rf"(?<![\w.]){other}\(", sources[name])
         ]
-    rows = "".join(
-        f"        {name!r}: ({scheme.__name__}, {options!r}),\n" for name, (scheme, options) in plan.items()
-    )
+    rows = "".join(f"        {name!r}: ({scheme.__name__}, {options!r}),\n" for name, (scheme, options) in plan.items())
     main = (
         f"def initialize(model: torch.nn.Module, seed: int = {seed}) -> None:\n"
         f"    plan = {{\n{rows}    }}\n"
@@ -114,7 +104,6 @@ def python_source(plan: Plan, seed: int) -> str:
     )
     body = "\n\n".join([main, *(re.sub(r"  # type: .*", "", sources[name]) for name in needed)])
     imports = (
-        "import math\n" * ("math." in body)
-        + "import zlib\nfrom collections.abc import Callable\n\nimport torch\n"
+        "import math\n" * ("math." in body) + "import zlib\nfrom collections.abc import Callable\n\nimport torch\n"
     )
     return f"{CODE_HEADER}\n\n{imports}\n\n{body}"

@@ -12,9 +12,17 @@ from initcheck.rules import remedy
 from initcheck.structure import Structure
 
 _REDRAWN = (
-    "uninitialized", "symmetry", "weight-mean", "weight-outliers", "weight-scale", "recurrent-gain", "norm-gain",
-    "identical-shards", "replicas-differ", "cloned-layers",
-)  # fmt: skip
+    "uninitialized",
+    "symmetry",
+    "weight-mean",
+    "weight-outliers",
+    "weight-scale",
+    "recurrent-gain",
+    "norm-gain",
+    "identical-shards",
+    "replicas-differ",
+    "cloned-layers",
+)
 Choice = tuple[str, dict[str, Any]]
 
 
@@ -37,9 +45,7 @@ def for_matrix(parameter: Parameter, rule: dict[str, Any]) -> dict[str, Any]:
     """A plain matrix may be used as (in, out), which only the probe can tell."""
     by_fans = rule["scheme"] not in ("normal", "zeros")
     return (
-        rule | {"transposed": True}
-        if by_fans and parameter.use.unit_axis and len(parameter.shape) in (2, 3)
-        else rule
+        rule | {"transposed": True} if by_fans and parameter.use.unit_axis and len(parameter.shape) in (2, 3) else rule
     )
 
 
@@ -52,15 +58,11 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
     if cause.rule in ("uninitialized", "batchnorm-statistics"):
         neutral = {"running_mean": "zeros", "running_var": "ones", "num_batches_tracked": "zeros"}
         yield from (
-            (name, {"scheme": neutral[end]})
-            for name in cause.where
-            if (end := name.rpartition(".")[2]) in neutral
+            (name, {"scheme": neutral[end]}) for name in cause.where if (end := name.rpartition(".")[2]) in neutral
         )
     elif cause.rule == "zero-gradient":
         # Of two zero factors that block each other, the later one stays the gate.
-        stuck = [
-            p for p in named if p.rms == 0 and p.use.job == "matrix" and not model.ends_branch(model.place(p))
-        ]
+        stuck = [p for p in named if p.rms == 0 and p.use.job == "matrix" and not model.ends_branch(model.place(p))]
         yield from ((p.name, for_matrix(p, remedy.conventional(model, p)[0])) for p in stuck)
     elif cause.rule == "tied-embedding":
         yield named[0].name, _normal(min(0.02, named[0].std / (cause.value or 1)))
@@ -81,9 +83,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
             if p.name in places or p.module in places or ("." not in p.name and "bias_" in p.name)
         ]
         yield from (
-            (p.name, {"scheme": "forget_bias", "value": 1 if steps < 30 else 2})
-            for p in lstms
-            if p.use.job == "bias"
+            (p.name, {"scheme": "forget_bias", "value": 1 if steps < 30 else 2}) for p in lstms if p.use.job == "bias"
         )
     elif cause.rule == "class-prior" and (prior := model.record.loss.prior):
         shares = [float(f"{max(share, 1e-6):.3g}") for share in prior]
@@ -108,9 +108,7 @@ def _fresh(model: Structure, parameter: Parameter, cause: Finding) -> dict[str, 
     if cause.rule in ("cloned-layers", "weight-outliers"):  # the size was meant
         return _normal(parameter.robust_std if cause.rule == "weight-outliers" else parameter.std)
     like_peers = parameter.use.job == "matrix" and remedy.peer_std(model, parameter, without=cause.where)
-    return (
-        _normal(like_peers) if like_peers else for_matrix(parameter, remedy.conventional(model, parameter)[0])
-    )
+    return _normal(like_peers) if like_peers else for_matrix(parameter, remedy.conventional(model, parameter)[0])
 
 
 def _normal(std: float) -> dict[str, Any]:

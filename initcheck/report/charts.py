@@ -15,9 +15,15 @@ from initcheck.report.depth import over_depth
 from initcheck.report.words import printable
 
 _STYLE = {
-    "svg.fonttype": "none", "svg.hashsalt": "initcheck", "text.parse_math": False, "font.size": 10,
-    "axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left", "legend.frameon": False,
-}  # fmt: skip
+    "svg.fonttype": "none",
+    "svg.hashsalt": "initcheck",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+}
 _STEP_LINES = 24
 
 
@@ -36,11 +42,7 @@ def _depth(runs: Runs) -> Figure:
     )
     for number, (label, report) in enumerate(runs):
         assert report.structure is not None
-        layers, depth, colour = (
-            report.structure.record.start.layers,
-            over_depth(report.structure),
-            f"C{number}",
-        )
+        layers, depth, colour = (report.structure.record.start.layers, over_depth(report.structure), f"C{number}")
         marker = "o" if len(depth.positions) < 60 else ""
         for axes, line, everywhere in (
             (signal, depth.stds, [layer.std for layer in layers]),
@@ -48,9 +50,7 @@ def _depth(runs: Runs) -> Figure:
         ):
             name = "main path" if len(runs) == 1 else label
             zero = " (all zero)" if line and not any(line) else ""
-            axes.plot(
-                depth.positions, _powers(line), color=colour, marker=marker, markersize=4, label=name + zero
-            )
+            axes.plot(depth.positions, _powers(line), color=colour, marker=marker, markersize=4, label=name + zero)
             if len(runs) == 1:
                 axes.plot(
                     _powers(everywhere),
@@ -130,7 +130,5 @@ def _finished(figure: Figure, linear: Axes | None = None) -> Figure:
 
 def _svg(figure: Figure) -> str:
     buffer = io.StringIO()
-    figure.savefig(
-        buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")), dpi=130
-    )
+    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")), dpi=130)
     return buffer.getvalue()[buffer.getvalue().index("<svg") :]

@@ -36,12 +36,7 @@ def junit(reports: Sequence[Report], *, strict: bool) -> str:
             elif rule.name in report.skipped:
                 ElementTree.SubElement(case, "skipped", message=report.skipped[rule.name])
     for element in (root, *root):
-        for total, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
+        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             element.set(total, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
@@ -60,11 +55,7 @@ def github(report: Report, *, strict: bool) -> str:
         lines += [f"hence {symptom.rule}: {symptom.message}" for symptom in report.symptoms(cause)]
         place = (_origin(report, cause) or spec) | {"title": f"initcheck {cause.rule}"}
         commands.append(
-            _command(
-                "error" if strict else _LEVELS[cause.severity],
-                place,
-                [*lines, *f"fix: {cause.fix}".splitlines()],
-            )
+            _command("error" if strict else _LEVELS[cause.severity], place, [*lines, *f"fix: {cause.fix}".splitlines()])
         )
     return "".join(commands)
 

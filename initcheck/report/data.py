@@ -35,14 +35,8 @@ def to_dict(report: Report) -> dict[str, Any]:
     if model := report.structure:
         record = model.record
         layers = record.start.layers
-        data["loss"] = {
-            "value": record.loss.value,
-            "expected": record.loss.expected,
-            "kind": record.loss.kind,
-        }
-        data["layers"] = [
-            _layer(layer, layers, position in model.on_main) for position, layer in enumerate(layers)
-        ]
+        data["loss"] = {"value": record.loss.value, "expected": record.loss.expected, "kind": record.loss.kind}
+        data["layers"] = [_layer(layer, layers, position in model.on_main) for position, layer in enumerate(layers)]
         data["parameters"] = [_parameter(parameter) for parameter in record.parameters.values()]
         data["batch"] = {"size": record.batch, "source": "real" if record.real_batch else "drawn"}
         data |= {"seed": record.seed, "device": record.device, "judged": model.judged}
@@ -61,10 +55,20 @@ def to_dict(report: Report) -> dict[str, Any]:
 def _layer(layer: Layer, layers: tuple[Layer, ...], main: bool) -> dict[str, Any]:
     profile = layer.profile
     data = {
-        "name": layer.name, "kind": layer.kind, "mean": layer.mean, "std": layer.std, "grad_norm": layer.grad_norm,
-        "skew": profile.skew, "kurtosis": profile.kurtosis, "zeros": profile.zeros, "saturated": profile.saturated,
-        "signal": layer.signal, "shape": layer.shape, "dtype": layer.dtype, "main_path": main,
-    }  # fmt: skip
+        "name": layer.name,
+        "kind": layer.kind,
+        "mean": layer.mean,
+        "std": layer.std,
+        "grad_norm": layer.grad_norm,
+        "skew": profile.skew,
+        "kurtosis": profile.kurtosis,
+        "zeros": profile.zeros,
+        "saturated": profile.saturated,
+        "signal": layer.signal,
+        "shape": layer.shape,
+        "dtype": layer.dtype,
+        "main_path": main,
+    }
     if layer.role == "activation":
         data["activation"] = layer.traits.activation
         if len(layer.parents) == 1 and not layer.bent:
@@ -74,10 +78,15 @@ def _layer(layer: Layer, layers: tuple[Layer, ...], main: bool) -> dict[str, Any
 
 def _parameter(parameter: Parameter) -> dict[str, Any]:
     return {
-        "name": parameter.name, "mean": parameter.mean, "std": parameter.std, "grad_norm": parameter.grad_norm,
-        "kurtosis": parameter.kurtosis, "shape": parameter.shape, "trainable": parameter.trainable,
+        "name": parameter.name,
+        "mean": parameter.mean,
+        "std": parameter.std,
+        "grad_norm": parameter.grad_norm,
+        "kurtosis": parameter.kurtosis,
+        "shape": parameter.shape,
+        "trainable": parameter.trainable,
         "pretrained": parameter.pretrained,
-    }  # fmt: skip
+    }
 
 
 def strict(value: Any) -> Any:

@@ -105,10 +105,16 @@ def _table(report: Report, model: Structure) -> Iterator[str]:
         for position, layer in enumerate(layers[first : first + _BLOCK], first):
             profile = layer.profile
             cells = (
-                _text(layer.name), _text(layer.kind), *map(figure, (layer.mean, layer.std, profile.skew, profile.kurtosis)),
-                f"{profile.zeros:.0%}", f"{profile.saturated:.0%}", _histogram(profile.values), figure(layer.grad_norm),
-                _histogram(layer.grad_values), figure(model.weight_gradient(layer)),
-            )  # fmt: skip
+                _text(layer.name),
+                _text(layer.kind),
+                *map(figure, (layer.mean, layer.std, profile.skew, profile.kurtosis)),
+                f"{profile.zeros:.0%}",
+                f"{profile.saturated:.0%}",
+                _histogram(profile.values),
+                figure(layer.grad_norm),
+                _histogram(layer.grad_values),
+                figure(model.weight_gradient(layer)),
+            )
             yield f'<tr class="{blamed.get(position, "")}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
         yield "</table></div>"
 
@@ -120,7 +126,7 @@ def _histogram(values: np.ndarray | None) -> str:
     peak = float(np.abs(values).max())
     bins = ((values / (peak or 1) + 1) * _BINS / 2).astype(int).clip(0, _BINS - 1)
     heights = np.sqrt(np.bincount(bins, minlength=_BINS))
-    outline = "".join(
-        f"V{20 - height}h4" for height in np.ceil(20 * heights / heights.max()).astype(int).tolist()
+    outline = "".join(f"V{20 - height}h4" for height in np.ceil(20 * heights / heights.max()).astype(int).tolist())
+    return (
+        f'<svg viewBox="0 0 96 20"><title>-{figure(peak)} to {figure(peak)}</title><path d="M0 20{outline}V20"/></svg>'
     )
-    return f'<svg viewBox="0 0 96 20"><title>-{figure(peak)} to {figure(peak)}</title><path d="M0 20{outline}V20"/></svg>'

@@ -44,10 +44,7 @@ def fitted(name: str, width: int) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], widths: Sequence[int]) -> list[Text]:
     def line(cells: Sequence[str], style: str = "") -> Text:
-        parts = [
-            (fitted(cell, width) + " ", STYLES.get(cell, ""))
-            for cell, width in zip(cells, widths, strict=True)
-        ]
+        parts = [(fitted(cell, width) + " ", STYLES.get(cell, "")) for cell, width in zip(cells, widths, strict=True)]
         text = Text.assemble(*parts, style=style)
         text.rstrip()
         return text

@@ -16,9 +16,7 @@ def manual_lines(name: str | None) -> list[Text]:
         ]
     rule = RULES.get(name.lower().replace("_", "-"))
     if rule is None:
-        raise InitcheckError(
-            f"unknown rule {name!r}.{nearest(name, RULES) or ' `initcheck explain` lists them.'}"
-        )
+        raise InitcheckError(f"unknown rule {name!r}.{nearest(name, RULES) or ' `initcheck explain` lists them.'}")
     lines = paragraph(f"{rule.name}: {rule.summary}", "bold")
     for heading, text in rule.sections.items():
         lines += [Text(), Text(heading, "bold"), *paragraph(text, indent=2)]
@@ -34,8 +32,5 @@ def markdown() -> str:
         + "\n".join(f"| [`{r.name}`](#{r.name}) | {r.summary} |" for r in RULES.values()),
     ]
     for rule in RULES.values():
-        parts += [
-            f"## {rule.name}",
-            "\n".join(f"- **{heading}.** {text}" for heading, text in rule.sections.items()),
-        ]
+        parts += [f"## {rule.name}", "\n".join(f"- **{heading}.** {text}" for heading, text in rule.sections.items())]
     return "\n\n".join(parts) + "\n"

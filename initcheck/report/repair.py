@@ -30,29 +30,28 @@ def recipe_lines(recipe: Recipe, written: list[str]) -> list[Text]:
     elif before.causes:
         lines += [Text(), *paragraph("No initialization improves on this one, so nothing was changed.")]
     if after.causes:
-        lines += [
-            Text(),
-            *paragraph("What remains needs a change to the architecture, the data or the code:", "bold"),
-        ]
+        lines += [Text(), *paragraph("What remains needs a change to the architecture, the data or the code:", "bold")]
         lines += [line for cause in after.causes for line in finding_lines(cause, after.symptoms(cause))]
     outcome = after.tally() if before.causes else "nothing to repair"
     return [
         *lines,
         Text(),
-        *verdict_line(
-            after.verdict, "; ".join([outcome, *([f"wrote {' and '.join(written)}"] if written else [])])
-        ),
+        *verdict_line(after.verdict, "; ".join([outcome, *([f"wrote {' and '.join(written)}"] if written else [])])),
     ]
 
 
 def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
     rows = [
         (
-            group["match"], str(len(group["parameters"])), group["reason"], figure(group["std_now"]),
-            f"{group['init']['scheme']} {figure(group['std']) if group['std'] else ''}", "change" if group["change"] else "keep",
+            group["match"],
+            str(len(group["parameters"])),
+            group["reason"],
+            figure(group["std_now"]),
+            f"{group['init']['scheme']} {figure(group['std']) if group['std'] else ''}",
+            "change" if group["change"] else "keep",
         )
         for group in groups
-    ]  # fmt: skip
+    ]
     lines = [*paragraph(recipe.before.title, "bold"), Text()]
     lines += table(("weights", "n", "place", "std now", "should have", ""), rows, (23, 3, 19, 7, 17, 6))
     if not recipe.rules:
@@ -66,25 +65,16 @@ def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
             ),
         ]
     causes = some(list(dict.fromkeys(cause.rule for cause in recipe.before.causes)))
-    return [
-        *lines,
-        Text(),
-        *paragraph(f"For {causes}, `initcheck fix` would add:", "bold"),
-        *_rule_lines(recipe.rules),
-    ]
+    return [*lines, Text(), *paragraph(f"For {causes}, `initcheck fix` would add:", "bold"), *_rule_lines(recipe.rules)]
 
 
 def _rule_lines(rules: list[dict[str, Any]]) -> list[Text]:
     lines = []
     for rule in rules[:_RULES_SHOWN]:
         options = ", ".join(
-            f"{key} {yaml_text.inline(value)}"
-            for key, value in rule.items()
-            if key not in ("match", "scheme")
+            f"{key} {yaml_text.inline(value)}" for key, value in rule.items() if key not in ("match", "scheme")
         )
         match = [rule["match"]] if isinstance(rule["match"], str) else rule["match"]
-        lines += labelled(
-            rule["scheme"], some(match) + (f"; {options}" if options else ""), style="green", width=18
-        )
+        lines += labelled(rule["scheme"], some(match) + (f"; {options}" if options else ""), style="green", width=18)
     more = len(rules) - _RULES_SHOWN
     return lines + (paragraph(f"and {counted(more, 'more rule')}", "dim", 2) if more > 0 else [])

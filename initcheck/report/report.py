@@ -99,10 +99,7 @@ class Report:
         for seed, findings in self.seeds:
             for key in dict.fromkeys((f.rule, f.severity) for f in findings if f.severity != "note"):
                 found.setdefault(key, []).append(seed)
-        return [
-            (*key, seeds)
-            for key, seeds in sorted(found.items(), key=lambda item: (item[0][1], -len(item[1])))
-        ]
+        return [(*key, seeds) for key, seeds in sorted(found.items(), key=lambda item: (item[0][1], -len(item[1])))]
 
     def facts(self) -> list[str]:
         """What was checked, a phrase a line."""
@@ -113,27 +110,24 @@ class Report:
         total, trainable = sum(p.size for p in parameters), sum(p.size for p in parameters if p.trainable)
         ranks = f" on {record.ranks.size} ranks" if record.ranks else ""
         lines = [
-            f"{size(total)} parameters; {self.structure.judged:,} of {counted(len(record.start.layers), 'layer')} judged",
-            f"{'real' if record.real_batch else 'drawn'} batch of {record.batch}, seed {record.seed}, {record.device}{ranks}",
+            f"{size(total)} parameters; "
+            f"{self.structure.judged:,} of {counted(len(record.start.layers), 'layer')} judged",
+            f"{'real' if record.real_batch else 'drawn'} batch of {record.batch}, "
+            f"seed {record.seed}, {record.device}{ranks}",
         ]
         if loaded := sum(p.size for p in parameters if p.pretrained):
             fresh = list(dict.fromkeys(p.module for p in parameters if not p.pretrained))
-            lines.append(
-                f"loaded: {size(loaded)}; newly drawn: {size(total - loaded)} {some(fresh)}".rstrip()
-            )
+            lines.append(f"loaded: {size(loaded)}; newly drawn: {size(total - loaded)} {some(fresh)}".rstrip())
         if loaded or trainable < total:
-            names = (
-                [] if trainable == total else list(dict.fromkeys(p.module for p in parameters if p.trainable))
-            )
-            lines.append(
-                f"trainable: {'all' if trainable == total else size(trainable)} {some(names)}".rstrip()
-            )
+            names = [] if trainable == total else list(dict.fromkeys(p.module for p in parameters if p.trainable))
+            lines.append(f"trainable: {'all' if trainable == total else size(trainable)} {some(names)}".rstrip())
         if loss.value is not None:
             chance = "" if loss.expected is None else f", chance {figure(loss.expected)}"
             lines.append(f"loss {figure(loss.value)}{chance}")
         if record.steps:
             lines.append(
-                f"{counted(len(record.steps), 'step')}: loss {figure(record.steps[0].loss)} to {figure(record.steps[-1].loss)}"
+                f"{counted(len(record.steps), 'step')}: "
+                f"loss {figure(record.steps[0].loss)} to {figure(record.steps[-1].loss)}"
             )
         return lines
 
@@ -144,14 +138,14 @@ class Report:
         parts = [
             counted(count, noun)
             for count, noun in (
-                (counts["fail"], "failure"), (counts["warn"], "warning"), (symptoms, "symptom"),
-                (len(self.notes) - ignored, "note"), (ignored, "ignored finding"),
+                (counts["fail"], "failure"),
+                (counts["warn"], "warning"),
+                (symptoms, "symptom"),
+                (len(self.notes) - ignored, "note"),
+                (ignored, "ignored finding"),
             )
             if count
-        ]  # fmt: skip
+        ]
         return ", ".join(
-            [
-                *(parts or ["no findings"]),
-                *([f"{counted(len(self.skipped), 'rule')} skipped"] if self.skipped else []),
-            ]
+            [*(parts or ["no findings"]), *([f"{counted(len(self.skipped), 'rule')} skipped"] if self.skipped else [])]
         )

@@ -28,20 +28,34 @@ def suggestion(
     std = advice.std_of(found.rule, fan_in, fan_out) if fan_in else None
     rule = found.rule["scheme"] if len(found.rule) == 1 else found.rule
     return {
-        "activation": name, "layer": kind, "scheme": found.rule["scheme"], "formula": found.formula,
-        "fan_in": fan_in, "fan_out": fan_out, "std": std, "bound": std and math.sqrt(3) * std, "why": found.why,
-        "bias": found.bias, "norm": found.norm, "deep": found.deep or None, "pytorch": found.pytorch,
+        "activation": name,
+        "layer": kind,
+        "scheme": found.rule["scheme"],
+        "formula": found.formula,
+        "fan_in": fan_in,
+        "fan_out": fan_out,
+        "std": std,
+        "bound": std and math.sqrt(3) * std,
+        "why": found.why,
+        "bias": found.bias,
+        "norm": found.norm,
+        "deep": found.deep or None,
+        "pytorch": found.pytorch,
         "init": f"init: {yaml_text.inline(rule)}",
-    }  # fmt: skip
+    }
 
 
 def suggestion_lines(data: dict[str, Any]) -> list[Text]:
     titles = {"he": "He (Kaiming)", "xavier": "Xavier (Glorot)", "lecun": "LeCun"}
     numbers = data["std"] and f"normal with std {data['std']:.4g}, or uniform within +-{data['bound']:.4g}"
     rows = {
-        "formula": data["formula"], "numbers": numbers, "why": data["why"], "bias": data["bias"],
-        "norm": data["norm"], "deep": data["deep"] and f"In a deep plain stack: {data['deep']}",
-    }  # fmt: skip
+        "formula": data["formula"],
+        "numbers": numbers,
+        "why": data["why"],
+        "bias": data["bias"],
+        "norm": data["norm"],
+        "deep": data["deep"] and f"In a deep plain stack: {data['deep']}",
+    }
     lines = [
         Text(f"{data['layer'] or data['activation']}: {titles.get(data['scheme'], data['scheme'])}", "bold"),
         Text(),

@@ -24,10 +24,7 @@ def layer_table(report: Report, *, verbose: bool) -> list[Text]:
     signal_bar, signal_range = _bars([layers[position].std for position in shown])
     gradient_bar, gradient_range = _bars([layers[position].grad_norm for position in shown])
     lines = [
-        Text(
-            f"  {'layer':<22}{'mean':>8}{'std':>8} {'':{_BAR}}{'off':>5}{'grad':>8} {'':{_BAR}}{'w.grad':>8}",
-            "bold",
-        )
+        Text(f"  {'layer':<22}{'mean':>8}{'std':>8} {'':{_BAR}}{'off':>5}{'grad':>8} {'':{_BAR}}{'w.grad':>8}", "bold")
     ]
     for position in shown:
         layer, mark = layers[position], marks.get(position)
@@ -43,9 +40,7 @@ def layer_table(report: Report, *, verbose: bool) -> list[Text]:
                 f"{'' if (norm := model.weight_gradient(layer)) is None else figure(norm):>8}",
             )
         )
-    lines.append(
-        Text(f"  bars, log scale: std {signal_range}, grad {gradient_range}; off: zero or saturated", "dim")
-    )
+    lines.append(Text(f"  bars, log scale: std {signal_range}, grad {gradient_range}; off: zero or saturated", "dim"))
     if len(shown) < len(layers):
         lines.append(Text(f"  {len(shown)} of {len(layers):,} layers shown; --verbose shows all", "dim"))
     return [*lines, Text(), *_shapes(layers)] if verbose else lines
@@ -71,11 +66,7 @@ def _chosen(model: Structure, marks: dict[int, str]) -> list[int]:
     """Both ends, the first layers to blame, and even steps along the main path."""
     layers = model.record.start.layers
     main = [p for p in sorted(model.on_main) if layers[p].role in ("weight", "sum", "recurrent", "embedding")]
-    pool = (
-        main
-        if len(main) >= _ROWS / 2
-        else [p for p, layer in enumerate(layers) if layer.parameters or p in main]
-    )
+    pool = main if len(main) >= _ROWS / 2 else [p for p, layer in enumerate(layers) if layer.parameters or p in main]
     chosen = {0, 1, 2, len(layers) - 1, *list(marks)[:4]}
     count = min(len(pool), _ROWS - len(chosen))
     return sorted(chosen | {pool[round(step * (len(pool) - 1) / max(count - 1, 1))] for step in range(count)})

@@ -33,17 +33,12 @@ def report_lines(report: Report, *, verbose: bool = False, quiet: bool = False) 
         lines += [Text(), *finding_lines(cause, report.symptoms(cause), verbose=verbose)]
     if report.seeds:
         lines += [Text(), *_seeds(report)]
-    lines += [
-        *([] if quiet and not report.causes else [Text()]),
-        *verdict_line(report.verdict, report.tally()),
-    ]
+    lines += [*([] if quiet and not report.causes else [Text()]), *verdict_line(report.verdict, report.tally())]
     if report.causes:
         lines.append(Text(f"      more:   initcheck explain {report.causes[0].rule}", "dim"))
         if report.spec:
             lines.append(
-                Text(
-                    f"      repair: initcheck fix {shlex.quote(printable(report.spec))} -o fixed.yaml", "dim"
-                )
+                Text(f"      repair: initcheck fix {shlex.quote(printable(report.spec))} -o fixed.yaml", "dim")
             )
     return lines
 
@@ -91,10 +86,6 @@ def _seeds(report: Report) -> list[Text]:
     count = len(report.seeds)
     lines = paragraph(f"Over {counted(count, 'seed')}; the worst is shown above:", "bold")
     for rule, severity, seeds in report.frequencies():
-        which = (
-            ""
-            if len(seeds) == count
-            else f" (seed {', '.join(map(str, seeds[:8]))}{', ...' * (len(seeds) > 8)})"
-        )
+        which = "" if len(seeds) == count else f" (seed {', '.join(map(str, seeds[:8]))}{', ...' * (len(seeds) > 8)})"
         lines += labelled(severity, f"{rule}: {len(seeds)} of {count}{which}", style=STYLES[severity])
     return lines if report.frequencies() else lines + paragraph("no finding on any", indent=2)

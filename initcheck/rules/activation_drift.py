@@ -4,17 +4,7 @@ from functools import partial
 from itertools import pairwise
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    Severity,
-    factor,
-    needs_forward,
-    number,
-    ratio,
-    rule,
-    times,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
 from initcheck.settings import Thresholds
 from initcheck.structure import Path, Structure
 
@@ -96,11 +86,7 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     worst: tuple[float, int] | None = None
     for position in sorted(model.live):
         layer, parents = model.layers[position], model.feeding(position)
-        if (
-            position in model.on_main
-            or len(parents) != 1
-            or layer.role in ("norm", "pool", "attention", "gain")
-        ):
+        if position in model.on_main or len(parents) != 1 or layer.role in ("norm", "pool", "attention", "gain"):
             continue
         start, weights = origin.get(parents[0], (parents[0], 0))
         origin[position] = (start, weights + (layer.role == "weight"))
@@ -116,15 +102,10 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         run = [p for p in reversed(run) if model.layers[p].role == "weight"]
         start_layer, end = model.layers[origin[worst[1]][0]], model.layers[worst[1]]
         change_text = times(end.std / start_layer.std, "grows", "shrinks")
-        message = f"the std {change_text} from {start_layer.label} to {end.label}, while a skip hides that from the output"
+        message = (
+            f"the std {change_text} from {start_layer.label} to {end.label}, while a skip hides that from the output"
+        )
         fix = partial(remedy.mend_depth, model, run)
         yield Hit(
-            "warn",
-            tuple(map(model.blame, run)),
-            message,
-            worst[0],
-            limits.activation_drift,
-            fix,
-            worst[1],
-            "branch",
+            "warn", tuple(map(model.blame, run)), message, worst[0], limits.activation_drift, fix, worst[1], "branch"
         )

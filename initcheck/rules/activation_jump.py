@@ -3,17 +3,7 @@ from functools import partial
 
 from initcheck.record import MIXING
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    Severity,
-    factor,
-    needs_forward,
-    number,
-    ratio,
-    rule,
-    times,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -43,14 +33,22 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             change = ratio(layer.std, before.std)
             if not factor(change) > limits.activation_jump or (layer.sets_scale and 0.1 < layer.std < 10):
                 continue
-            message = f"the std {times(change, 'rises', 'falls')} at {layer.label}, from {number(before.std)} to {number(layer.std)}"
+            message = (
+                f"the std {times(change, 'rises', 'falls')} at {layer.label}, "
+                f"from {number(before.std)} to {number(layer.std)}"
+            )
             excuse = _excuse(model, source, position, change)
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
             severity: Severity = "note" if excuse else "warn" if lone_drop else "fail"
             yield Hit(
-                severity, (model.blame(position),), f"{message}; {excuse}" if excuse else message, factor(change),
-                limits.activation_jump, "" if excuse else partial(remedy.mend_layer, model, position), position,
-            )  # fmt: skip
+                severity,
+                (model.blame(position),),
+                f"{message}; {excuse}" if excuse else message,
+                factor(change),
+                limits.activation_jump,
+                "" if excuse else partial(remedy.mend_layer, model, position),
+                position,
+            )
 
 
 def _excuse(model: Structure, source: int, position: int, change: float) -> str | None:

@@ -2,14 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    needs_forward,
-    number,
-    ratio,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, needs_forward, number, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -42,11 +35,14 @@ def activation_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         # Pooled values and a residual stream that has been through a ReLU are positive anyway.
         if given.role in ("input", "pool", "sum") or layer.bent or layer.traits.activation in _ANY_OFFSET:
             continue
-        if abs(given.mean) > max(_SIZE, limits.activation_mean * given.std) and not model.is_pretrained(
-            position
-        ):
+        if abs(given.mean) > max(_SIZE, limits.activation_mean * given.std) and not model.is_pretrained(position):
             message = f"{layer.label} gets values with mean {number(given.mean)} and std {number(given.std)}"
             yield Hit(
-                "warn", (model.blame(position),), message, ratio(abs(given.mean), given.std), limits.activation_mean,
-                partial(remedy.mend_layer, model, position), position,
-            )  # fmt: skip
+                "warn",
+                (model.blame(position),),
+                message,
+                ratio(abs(given.mean), given.std),
+                limits.activation_mean,
+                partial(remedy.mend_layer, model, position),
+                position,
+            )

@@ -1,10 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -29,6 +26,4 @@ def active_adapter(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         weight = model.parameters.get(f"{module}.weight")
         if change > _CHANGE and weight and weight.trainable and not weight.pretrained:
             message = f"{module} changes its layer's output by {change:.1%} before any training"
-            yield Hit(
-                "warn", (module,), message, change, _CHANGE, f"nn.init.zeros_({remedy.tensor(weight.name)})"
-            )
+            yield Hit("warn", (module,), message, change, _CHANGE, f"nn.init.zeros_({remedy.tensor(weight.name)})")

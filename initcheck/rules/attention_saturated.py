@@ -1,9 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -27,16 +24,17 @@ def attention_saturated(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     fresh = [
         (position, layer.traits.focus)
         for position, layer in enumerate(model.layers)
-        if layer.traits.focus is not None
-        and layer.traits.steps >= _FEWEST_KEYS
-        and not model.is_pretrained(position)
+        if layer.traits.focus is not None and layer.traits.steps >= _FEWEST_KEYS and not model.is_pretrained(position)
     ]
     widespread = sum(focus > limits.attention for _, focus in fresh) >= len(fresh) / 2
     limit = limits.attention * (1 if widespread else 0.75)
     for position, focus in fresh:
         if focus > limit:
             layer = model.layers[position]
-            message = f"in {layer.module or layer.name}, each query gives {focus:.0%} of its attention to one of {layer.traits.steps} keys"
+            message = (
+                f"in {layer.module or layer.name}, "
+                f"each query gives {focus:.0%} of its attention to one of {layer.traits.steps} keys"
+            )
             fix = "scores = q @ k.mT / q.shape[-1] ** 0.5  # with Xavier weights for q and k"
             yield Hit(
                 "fail" if widespread else "warn",

@@ -64,9 +64,7 @@ class Rule:
         return self.sections["Why it matters"]
 
 
-def rule(
-    *, explains: Iterable[str] = (), anywhere: bool = False, needs: str | None = None
-) -> Callable[[Check], Rule]:
+def rule(*, explains: Iterable[str] = (), anywhere: bool = False, needs: str | None = None) -> Callable[[Check], Rule]:
     return lambda check: Rule(check.__name__.replace("_", "-"), check, frozenset(explains), anywhere, needs)
 
 
@@ -81,13 +79,7 @@ SYMPTOMS = frozenset(
 
 
 def number(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if 100 <= abs(value) < 1e5
-        else f"{value:.3g}"
-        if 1 <= abs(value) < 100
-        else f"{value:.2g}"
-    )
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e5 else f"{value:.3g}" if 1 <= abs(value) < 100 else f"{value:.2g}"
 
 
 def ratio(top: float, bottom: float) -> float:

@@ -35,13 +35,7 @@ def baseline_drift(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     for name, parameter in model.parameters.items():
         if (stored := before.get(name)) and (moved := _parameter_moved(parameter, stored)):
             yield Hit(
-                "fail",
-                (name,),
-                f"{name} {moved} in the baseline",
-                parameter.std,
-                stored.std,
-                _FIX,
-                kind="parameter",
+                "fail", (name,), f"{name} {moved} in the baseline", parameter.std, stored.std, _FIX, kind="parameter"
             )
     yield from _layers_moved(model, baseline.layers)
     added, removed = (
@@ -113,10 +107,7 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
         least, most = (2 * sum(bound(change, 0) for change in known) for bound in (min, max))
         own = max(least - moved[-1], moved[-1] - most)
         units = min(
-            [
-                layer.units,
-                *(layers[parent].units for parent in layer.parents if layers[parent].role != "input"),
-            ]
+            [layer.units, *(layers[parent].units for parent in layer.parents if layers[parent].role != "input")]
         )
         if units >= _FEWEST and own > 0.1 + _EVIDENCE * _scatter(layer) / math.sqrt(units):
             message = f"the output of {layer.label} has RMS {number(layer.rms)}, and had {number(size)} in the baseline"

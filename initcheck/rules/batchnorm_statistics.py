@@ -1,10 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 

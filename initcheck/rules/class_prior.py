@@ -3,11 +3,7 @@ from collections.abc import Iterator
 
 from initcheck.record import called
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -34,7 +30,10 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     limit = max(_GAP, loss.expected / 2)
     if loss.prior_gap > limit:
         head = model.blame(loss.scores)
-        message = f"{called(head)} ignores that one class makes up {max(loss.prior):.1%}, which adds {number(loss.prior_gap)} to the loss"
+        message = (
+            f"{called(head)} ignores that one class makes up {max(loss.prior):.1%}, "
+            f"which adds {number(loss.prior_gap)} to the loss"
+        )
         values = [round(math.log(max(share, 1e-6)), 2) for share in loss.prior]
         if loss.kind.startswith("bce"):
             fix = f"nn.init.constant_({remedy.tensor(f'{head}.bias')}, {values[1] - values[0]:.2f})"

@@ -2,10 +2,7 @@ from collections.abc import Iterator
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 

@@ -3,12 +3,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    needs_forward,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, needs_forward, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -49,7 +44,9 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         by_chance = limits.dead_relu > 0.5 and (zeros - 0.5) * 2 * math.sqrt(layer.units) < _EVIDENCE
         if by_chance and not main:
             continue
-        message = f"{zeros:.0%} of the output of {layer.label} is zero, and {layer.profile.dead:.0%} of its units never fire"
+        message = (
+            f"{zeros:.0%} of the output of {layer.label} is zero, and {layer.profile.dead:.0%} of its units never fire"
+        )
         fix = (
             "F.softplus(x)  # in place of the last ReLU"
             if position in model.heads
@@ -57,11 +54,5 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
         where = (model.blame(position), *([layer.name] if layer.name == layer.module else []))
         yield Hit(
-            "warn" if by_chance and zeros < _ALL else "fail",
-            where,
-            message,
-            zeros,
-            limits.dead_relu,
-            fix,
-            position,
+            "warn" if by_chance and zeros < _ALL else "fail", where, message, zeros, limits.dead_relu, fix, position
         )

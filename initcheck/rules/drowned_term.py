@@ -2,11 +2,7 @@ import math
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -39,17 +35,9 @@ def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         signal, fixed, source = model.layers[parents[0]], layer.traits.fixed_term, model.matrix_at(position)
         other = math.sqrt(max(layer.rms**2 - signal.rms**2, 0)) if layer.rms < 1e100 else 0
         if fixed and signal.rms > _FIXED_TERM * fixed:
-            excess, limit, message = (
-                signal.rms / fixed,
-                _FIXED_TERM,
-                f"{signal.label} is {{}}x the fixed term",
-            )
+            excess, limit, message = (signal.rms / fixed, _FIXED_TERM, f"{signal.label} is {{}}x the fixed term")
         elif other > _SIGNAL * signal.rms > 0 and position in model.on_main:
-            excess, limit, message = (
-                other / signal.rms,
-                _SIGNAL,
-                f"{signal.label} is {{}}x smaller than the term",
-            )
+            excess, limit, message = (other / signal.rms, _SIGNAL, f"{signal.label} is {{}}x smaller than the term")
         else:
             continue
         wanted = source.std * (fixed or other) / signal.rms if source else 0

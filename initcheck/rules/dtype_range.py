@@ -2,11 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 

@@ -2,11 +2,7 @@ import math
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -35,9 +31,7 @@ def forget_gate(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         keeps = (1 + math.tanh(bias / 2)) / 2
         reads_the_end = layer.grad_values is None or (layer.grad_values == 0).mean() > 0.8
-        message = (
-            f"{layer.label} has forget bias {bias:.2f}, so it keeps {keeps:.0%} of its state at each step"
-        )
+        message = f"{layer.label} has forget bias {bias:.2f}, so it keeps {keeps:.0%} of its state at each step"
         if steps > 1:
             message += f" and {number(keeps**steps)} over {steps} steps"
         name = next(name for name in layer.parameters if "bias" in name)

@@ -2,16 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    Skipped,
-    factor,
-    needs_forward,
-    needs_gradients,
-    number,
-    ratio,
-    rule,
-)
+from initcheck.rules.base import Hit, Skipped, factor, needs_forward, needs_gradients, number, ratio, rule
 from initcheck.rules.gradients import gradient_along
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
@@ -42,12 +33,11 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if len(along) < 2:
             continue
         compared = True
-        (low, least), (high, most) = (
-            min(along, key=lambda pair: pair[1]),
-            max(along, key=lambda pair: pair[1]),
-        )
+        (low, least), (high, most) = (min(along, key=lambda pair: pair[1]), max(along, key=lambda pair: pair[1]))
         if (spread := ratio(most, least)) > limit:
-            message = f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
+            message = (
+                f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
+            )
             where = (model.blame(low), model.blame(high))
             if path.plain and not model.is_pretrained(low):
                 yield Hit(
@@ -60,9 +50,7 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                     min(low, high),
                 )
             else:
-                excuse = (
-                    "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
-                )
+                excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
                 yield Hit("note", where, f"{message}; {excuse}", spread, limit)
     for group in {id(group): group for group in model.peers.values()}.values():
         pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if not p.pretrained]
@@ -71,7 +59,10 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             compared = True
             apart = max(pull / max(before, after), min(before, after) / pull)
             if apart > limit and factor(before / after) < 2:
-                message = f"the gradient of {matrix.name} is {number(apart)}x away from its role's in the blocks on both sides"
+                message = (
+                    f"the gradient of {matrix.name} is {number(apart)}x "
+                    "away from its role's in the blocks on both sides"
+                )
                 fix = partial(remedy.redraw, model, matrix, like_peers=True)
                 yield Hit("warn", (matrix.name,), message, apart, limit, fix, model.place(matrix), "peers")
     if not compared:

@@ -1,17 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    Severity,
-    Skipped,
-    factor,
-    needs_forward,
-    needs_gradients,
-    ratio,
-    rule,
-    times,
-)
+from initcheck.rules.base import Hit, Severity, Skipped, factor, needs_forward, needs_gradients, ratio, rule, times
 from initcheck.rules.gradients import gradient_along
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
@@ -63,9 +53,7 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
             if gains := remedy.last_batch_norms(model):
                 fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
-        elif (
-            _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow
-        ):
+        elif _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow:
             severity, message = "warn", f"{message}, as BatchNorm makes it do"
         yield Hit(
             severity,

@@ -21,18 +21,13 @@ def gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
         if layer.role in ("weight", "sum", "recurrent", "adjust", "embedding") and not _awaits_positions(
             model, position
         ):
-            found.append(
-                (position, layer.grad_norm * (layer.rms if model.next_norm[position] else 1.0) / pooled)
-            )
+            found.append((position, layer.grad_norm * (layer.rms if model.next_norm[position] else 1.0) / pooled))
     return found
 
 
 def _awaits_positions(model: Structure, position: int) -> bool:
     """A lookup that is added to something else has not yet the stream's scale."""
-    if (
-        model.layers[position].role not in ("embedding", "adjust")
-        or (after := model.onward[position]) == model.end
-    ):
+    if model.layers[position].role not in ("embedding", "adjust") or (after := model.onward[position]) == model.end:
         return False
     matrix = model.matrix_at(position)
     return matrix is not None and matrix.use.job == "embedding" and model.layers[after].role == "sum"

@@ -2,14 +2,7 @@ import math
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    Severity,
-    Skipped,
-    number,
-    ratio,
-    rule,
-)
+from initcheck.rules.base import Hit, Severity, Skipped, number, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -55,12 +48,6 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     if model.is_pretrained(position) and loss.drawn:
         severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
     fix = ""
-    if (
-        (head := model.matrix_at(position))
-        and (size := model.layers[position].rms) > 0
-        and severity != "note"
-    ):
+    if (head := model.matrix_at(position)) and (size := model.layers[position].rms) > 0 and severity != "note":
         fix = f"{remedy.tensor(head.name)}.data.mul_({min(0.5, 0.5 / size):.2g})"
-    yield Hit(
-        severity, (model.blame(position),), message, excess, fail if excess > fail else warn, fix, position
-    )
+    yield Hit(severity, (model.blame(position),), message, excess, fail if excess > fail else warn, fix, position)

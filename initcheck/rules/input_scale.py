@@ -1,12 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    Severity,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, Severity, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -35,16 +29,12 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         too_large = given.rms > _LARGEST and (layer.rms > _LARGEST / 2 or layer.role == "recurrent")
         too_small = 0 < given.rms < _SMALLEST and layer.signal < _SMALLEST and given.profile.zeros < 0.5
         if given.role == "input" and (too_large or too_small):
-            message = f"{given.label} reaches {layer.label} with mean {number(given.mean)} and std {number(given.std)}, not 0 and 1"
+            message = (
+                f"{given.label} reaches {layer.label} with mean {number(given.mean)} and std {number(given.std)}, "
+                "not 0 and 1"
+            )
             severity: Severity = (
                 "note" if model.normalized_at_once(position) and model.scale_is_removed(position) else "warn"
             )
             fix = f"x = (x - {given.mean:.3g}) / {given.std or 1:.3g}"
-            yield Hit(
-                severity,
-                (model.blame(position),),
-                message,
-                given.rms,
-                _LARGEST if too_large else _SMALLEST,
-                fix,
-            )
+            yield Hit(severity, (model.blame(position),), message, given.rms, _LARGEST if too_large else _SMALLEST, fix)

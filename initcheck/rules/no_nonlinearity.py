@@ -1,10 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.record import MIXING, Parameter
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -38,21 +35,14 @@ def no_nonlinearity(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         for later in model.following(position):
             after = model.layers[later]
-            if after.bent or after.role not in (
-                "weight",
-                "dropout",
-                "adjust",
-                *(["norm"] if all_linear else []),
-            ):
+            if after.bent or after.role not in ("weight", "dropout", "adjust", *(["norm"] if all_linear else [])):
                 break
             if after.role == "weight":
                 first, second = model.matrix_at(position), model.matrix_at(later)
-                if (
-                    first
-                    and second
-                    and _adds_nothing(first, second, all_linear and position in model.on_main)
-                ):
-                    message = f"nothing nonlinear lies between {layer.label} and {after.label}, so they act as one layer"
+                if first and second and _adds_nothing(first, second, all_linear and position in model.on_main):
+                    message = (
+                        f"nothing nonlinear lies between {layer.label} and {after.label}, so they act as one layer"
+                    )
                     yield Hit(
                         "warn",
                         (model.blame(position), model.blame(later)),

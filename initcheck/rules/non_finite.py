@@ -1,10 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -32,7 +29,9 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         while broken := [parent for parent in layers[position].parents if not layers[parent].finite]:
             position = broken[0]
         layer = layers[position]
-        message = f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.label} ({layer.dtype})"
+        message = (
+            f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.label} ({layer.dtype})"
+        )
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
         yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position)
@@ -55,9 +54,5 @@ def _born_backward(model: Structure, broken_weights: list[str]) -> Hit:
         where = (*(reader.module for reader in readers[:1] if reader.module), model.blame(broken[-1]))  # type: ignore[assignment]
     message = f"the forward pass is finite, but the gradient turns NaN or Inf on its way back through {name}"
     return Hit(
-        "fail",
-        where,
-        message,
-        fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0",
-        at=model.end,
+        "fail", where, message, fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0", at=model.end
     )

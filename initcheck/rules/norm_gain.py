@@ -3,12 +3,7 @@ from collections.abc import Iterator
 
 from initcheck.record import Layer
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -43,19 +38,9 @@ def norm_gain(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         name, size = parameter.name, number(parameter.rms)
         if job == "shift":
             if parameter.rms > 0:
-                yield Hit(
-                    "note",
-                    (name,),
-                    f"{name} starts at size {size}, not 0",
-                    parameter.rms,
-                    at=position,
-                    kind=job,
-                )
+                yield Hit("note", (name,), f"{name} starts at size {size}, not 0", parameter.rms, at=position, kind=job)
         elif parameter.rms < _NEAR_ZERO:
-            gate = (
-                model.ends_branch(position, past_activations=name in model.record.gates)
-                or position in model.heads
-            )
+            gate = model.ends_branch(position, past_activations=name in model.record.gates) or position in model.heads
             if not gate and not _offset_from_one(layer):
                 message = f"{name} has size {size} and ends no residual branch, so little gets past this norm"
                 yield Hit(
@@ -68,18 +53,9 @@ def norm_gain(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                     position,
                 )
         elif (parameter.mean, parameter.std) != (1, 0):
-            yield Hit(
-                "note",
-                (name,),
-                f"{name} starts at size {size}, not all 1",
-                parameter.rms,
-                at=position,
-                kind=job,
-            )
+            yield Hit("note", (name,), f"{name} starts at size {size}, not all 1", parameter.rms, at=position, kind=job)
 
 
 def _offset_from_one(layer: Layer) -> bool:
     """Some norms store the gain minus 1. Their output is not small."""
-    return layer.std > 2 * _NEAR_ZERO and (
-        len(layer.parameters) == 1 or layer.signal > _NEAR_ZERO or layer.std > 0.9
-    )
+    return layer.std > 2 * _NEAR_ZERO and (len(layer.parameters) == 1 or layer.signal > _NEAR_ZERO or layer.std > 0.9)

@@ -1,9 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -22,10 +19,6 @@ def nothing_judged(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## How to fix it
     Check the eager model, and make sure that the output depends on the input.
     """
-    if not any(
-        model.layers[position].parameters and model.layers[position].from_input for position in model.live
-    ):
+    if not any(model.layers[position].parameters and model.layers[position].from_input for position in model.live):
         message = "no layer with weights was seen between the input and the loss, so little was checked"
-        yield Hit(
-            "warn", (), message, 0, 1, "check the model before torch.jit.script, on an input that it reads"
-        )
+        yield Hit("warn", (), message, 0, 1, "check the model before torch.jit.script, on an input that it reads")

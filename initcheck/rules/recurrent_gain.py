@@ -1,13 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    Severity,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, Severity, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 

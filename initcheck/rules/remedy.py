@@ -17,13 +17,7 @@ _ENOUGH_PEERS = 50
 def activation_of(model: Structure, parameter: Parameter) -> tuple[str, float]:
     """The activation after this weight, and its slope."""
     after = model.activation_after(model.place(parameter))
-    name = {
-        "celu": "elu",
-        "softplus": "relu",
-        "hardtanh": "tanh",
-        "softsign": "tanh",
-        "hardsigmoid": "sigmoid",
-    }
+    name = {"celu": "elu", "softplus": "relu", "hardtanh": "tanh", "softsign": "tanh", "hardsigmoid": "sigmoid"}
     if after is None or after.traits.activation is None:
         return "linear", 0.0
     found = name.get(after.traits.activation, after.traits.activation)
@@ -34,9 +28,7 @@ def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any]
     """An `init:` rule for a matrix or embedding, and the reason."""
     position, job = model.place(parameter), parameter.use.job
     if job == "embedding":
-        return {"scheme": "normal", "std": 0.02} if parameter.aliases else {
-            "scheme": "embedding"
-        }, "embedding"
+        return {"scheme": "normal", "std": 0.02} if parameter.aliases else {"scheme": "embedding"}, "embedding"
     if job == "recurrent":
         return {"scheme": "orthogonal"}, "recurrent"
     if position in model.heads:
@@ -48,9 +40,7 @@ def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any]
     name, slope = activation_of(model, parameter)
     if name in SMOOTH and position in model.on_main:
         return advice.ACTIVATIONS["relu"].rule, f"before {name}, in a plain stack"
-    return advice.for_activation(
-        name, slope
-    ).rule, "no activation after it" if name == "linear" else f"before {name}"
+    return advice.for_activation(name, slope).rule, "no activation after it" if name == "linear" else f"before {name}"
 
 
 def ends_branch(model: Structure, parameter: Parameter) -> bool:
@@ -68,15 +58,13 @@ def conventional_std(model: Structure, parameter: Parameter) -> float:
 def peer_std(model: Structure, parameter: Parameter, without: Collection[str] = ()) -> float | None:
     """The usual size of this role in the other blocks, where they look like plain draws."""
     peers = model.peers.get(parameter.name, [])[:_ENOUGH_PEERS]
-    others = [
-        p.std for p in peers if p is not parameter and p.name not in without and abs(p.mean) < p.std / 2
-    ]
+    others = [p.std for p in peers if p is not parameter and p.name not in without and abs(p.mean) < p.std / 2]
     return median(others) if others else None
 
 
 def last_batch_norms(model: Structure) -> list[str]:
     """The gains of the BatchNorms that end a branch beside a shorter one, which then carries the signal."""
-    gains = []
+    gains: list[str] = []
     for path in model.paths:
         norms = [p for p in path.layers if model.layers[p].traits.over_batch]
         if len(norms) > 1 and not path.main and model.ends_branch(norms[-1]):
@@ -117,7 +105,5 @@ def mend_depth(model: Structure, positions: list[int]) -> str:
     if len(model.feeding(positions[-1])) > 1 or ends_branch(model, matrix):
         return f"{redraw(model, matrix)}  # and the last layer of every other branch"
     if 0.8 < matrix.rms / conventional_std(model, matrix) < 1.25:
-        return (
-            "initcheck fix  # the scale is the usual one; this depth needs a scheme for deep stacks, or skips"
-        )
+        return "initcheck fix  # the scale is the usual one; this depth needs a scheme for deep stacks, or skips"
     return f"{redraw(model, matrix)}  # and the others likewise"

@@ -1,10 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    Skipped,
-    rule,
-)
+from initcheck.rules.base import Hit, Skipped, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -28,16 +24,19 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     either, this only warns.
     """
     if leak := model.record.leak:
-        message = f"{leak.module or 'the model'} {leak.how}: a sample's output moves by {leak.change:.0%} when the others change"
-        fix = (
-            "batch_first=True"
-            if "across the batch" in leak.how or "through" in leak.how
-            else "x.transpose(0, 1)"
+        message = (
+            f"{leak.module or 'the model'} {leak.how}: "
+            f"a sample's output moves by {leak.change:.0%} when the others change"
         )
+        fix = "batch_first=True" if "across the batch" in leak.how or "through" in leak.how else "x.transpose(0, 1)"
         fix = "dim=-1" if leak.how.startswith("takes") else fix
         yield Hit(
-            "fail" if leak.certain else "warn", (leak.module,), message, leak.change, 1e-3,
+            "fail" if leak.certain else "warn",
+            (leak.module,),
+            message,
+            leak.change,
+            1e-3,
             f"{fix}  # or batch_axis=1, if axis 0 of the input is time",
-        )  # fmt: skip
+        )
     elif model.record.batch < 2:
         raise Skipped("the batch has one sample")

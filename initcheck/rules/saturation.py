@@ -3,12 +3,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    needs_forward,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, needs_forward, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -39,21 +34,13 @@ def saturation(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if layer.profile.saturated > limits.saturation and position in model.live
         if not (_holds_prior(model, position) or model.is_pretrained(position))
     ]
-    left = math.prod(
-        1 - layer.profile.saturated for position, layer in saturated if position in model.on_main
-    )
+    left = math.prod(1 - layer.profile.saturated for position, layer in saturated if position in model.on_main)
     for position, layer in saturated:
         share, fails = layer.profile.saturated, left < _LEFT and position in model.on_main
         message = f"{share:.0%} of the output of {layer.label} is saturated"
         fix = partial(remedy.mend_layer, model, position)
         yield Hit(
-            "fail" if fails else "warn",
-            (model.blame(position),),
-            message,
-            share,
-            limits.saturation,
-            fix,
-            position,
+            "fail" if fails else "warn", (model.blame(position),), message, share, limits.saturation, fix, position
         )
 
 

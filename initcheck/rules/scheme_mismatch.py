@@ -4,13 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    factor,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -38,11 +32,7 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     misfits = defaultdict(list)
     for matrix in model.fresh_matrices:
         position = model.place(matrix)
-        if (
-            position not in model.on_main
-            or position in model.heads
-            or not (matrix.use.direct and matrix.std > 0)
-        ):
+        if position not in model.on_main or position in model.heads or not (matrix.use.direct and matrix.std > 0):
             continue
         name, slope = remedy.activation_of(model, matrix)
         if name == "linear" or model.scale_is_removed(position):
@@ -61,6 +51,12 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 f"after it: a fan-in of {matrix.use.fan_in:g} calls for {number(wanted)}"
             )
             yield Hit(
-                "warn" if compounded > _COMPOUNDED and len(found) > 1 else "note", (matrix.name,), message, compounded, _COMPOUNDED,
-                partial(remedy.redraw, model, matrix), model.place(matrix), str(too_large),
-            )  # fmt: skip
+                "warn" if compounded > _COMPOUNDED and len(found) > 1 else "note",
+                (matrix.name,),
+                message,
+                compounded,
+                _COMPOUNDED,
+                partial(remedy.redraw, model, matrix),
+                model.place(matrix),
+                str(too_large),
+            )

@@ -3,13 +3,7 @@ from functools import partial
 from itertools import pairwise
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    Skipped,
-    needs_forward,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, Skipped, needs_forward, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Path, Structure
 
@@ -40,12 +34,19 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if left < 20 * limits.signal and not model.is_pretrained(position):
             fading = [at for (_, before), (at, share) in pairwise(kept) if share < 0.7 * before] or [position]
             layer = model.layers[position]
-            message = f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
+            message = (
+                f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
+            )
             fails = left < limits.signal and model.onward[path.layers[-1]] == model.end
             yield Hit(
-                "fail" if fails else "warn", tuple(map(model.blame, fading)), message, left,
-                limits.signal * (1 if fails else 20), partial(remedy.mend_depth, model, fading), position,
-            )  # fmt: skip
+                "fail" if fails else "warn",
+                tuple(map(model.blame, fading)),
+                message,
+                left,
+                limits.signal * (1 if fails else 20),
+                partial(remedy.mend_depth, model, fading),
+                position,
+            )
 
 
 def kept_along(model: Structure, path: Path) -> list[tuple[int, float]]:

@@ -1,19 +1,14 @@
 from collections.abc import Iterator
 
 from initcheck.record import called
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _SQUASHING = ("softmax", "sigmoid", "relu", "relu6")
 
 
-@rule(
-    explains={"gradient-flow", "gradient-band", "dead-relu", "activation-jump", "saturation", "class-prior"}
-)
+@rule(explains={"gradient-flow", "gradient-band", "dead-relu", "activation-jump", "saturation", "class-prior"})
 def squashed_logits(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """The loss wants logits, and gets them after a softmax, sigmoid or ReLU.
 
@@ -35,9 +30,5 @@ def squashed_logits(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     layer = model.layers[position]
     if layer.role == "activation" and layer.traits.activation in _SQUASHING:
         name, head = layer.traits.activation, model.blame(position)
-        message = (
-            f"the scores of {called(head)} pass through {name} before {loss.kind}, which expects raw logits"
-        )
-        yield Hit(
-            "warn", (head, *filter(None, [layer.module])), message, fix=f"return logits  # without the {name}"
-        )
+        message = f"the scores of {called(head)} pass through {name} before {loss.kind}, which expects raw logits"
+        yield Hit("warn", (head, *filter(None, [layer.module])), message, fix=f"return logits  # without the {name}")

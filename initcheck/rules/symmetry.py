@@ -3,12 +3,7 @@ from functools import partial
 
 from initcheck.record import called
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -33,27 +28,30 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     cloned = [p for p in model.fresh_matrices if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
-    feeds_uniform = {
-        matrix.name for at in uniform for p in model.feeding(at) if (matrix := model.matrix_at(p))
-    }
     for matrix in cloned:
         position = model.place(matrix)
-        stuck = matrix.name in feeds_uniform
-        free = position in model.heads or (matrix.rms == 0 and matrix.name in model.record.gates)
-        if free and not stuck:
+        stuck = _next_mixer(model, position) in uniform
+        zero_gate = matrix.rms == 0 and (
+            model.ends_branch(position) or (matrix.name in model.record.gates and position not in model.on_main)
+        )
+        if (position in model.heads or zero_gate) and not stuck:
             continue
         if matrix.constant:
-            message = f"every weight of {called(matrix.module)} is {number(matrix.mean)}, so all its units compute the same"
+            message = (
+                f"every weight of {called(matrix.module)} is {number(matrix.mean)}, so all its units compute the same"
+            )
         else:
             message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
         fails = stuck or (matrix.clones > 0.9 and position in model.on_main)
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
-        yield Hit(
-            "fail" if fails else "warn",
-            (matrix.name,),
-            message,
-            matrix.clones,
-            limits.symmetry,
-            fix,
-            position,
-        )
+        yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
+
+
+def _next_mixer(model: Structure, position: int) -> int | None:
+    """The layer that reads these units, unless something that tells them apart joins first."""
+    for later in model.following(position):
+        if len(model.layers[later].parents) > 1:
+            break
+        if model.layers[later].role == "weight":
+            return later
+    return None

@@ -1,11 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -28,15 +24,11 @@ def tied_embedding(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     for position in sorted(model.heads):
         table, head = model.matrix_at(position), model.layers[position]
-        if (
-            table
-            and table.use.job == "embedding"
-            and not table.pretrained
-            and model.end in model.children[position]
-        ):
-            if head.std > _LOGIT_STD:
-                message = f"{table.name} (std {number(table.std)}) is also the head, and gives logits of std {number(head.std)}"
-                fix = (
-                    f"nn.init.normal_({remedy.tensor(table.name)}, std={min(0.02, table.std / head.std):.2g})"
-                )
-                yield Hit("warn", (table.name, *table.aliases), message, head.std, _LOGIT_STD, fix)
+        if table is None or table.use.job != "embedding" or table.pretrained:
+            continue
+        if model.end in model.children[position] and head.std > _LOGIT_STD:
+            message = (
+                f"{table.name} (std {number(table.std)}) is also the head, and gives logits of std {number(head.std)}"
+            )
+            fix = f"nn.init.normal_({remedy.tensor(table.name)}, std={min(0.02, table.std / head.std):.2g})"
+            yield Hit("warn", (table.name, *table.aliases), message, head.std, _LOGIT_STD, fix)

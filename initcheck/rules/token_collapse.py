@@ -3,11 +3,7 @@ from functools import partial
 
 from initcheck.record import Layer
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    ratio,
-    rule,
-)
+from initcheck.rules.base import Hit, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -30,16 +26,14 @@ def token_collapse(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     attending = [position for position, layer in enumerate(model.layers) if layer.role == "attention"]
     for path in model.main_paths if attending else ():
-        sequences = [
-            p for p in path.layers if len(model.layers[p].shape) == 3 and model.layers[p].role == "sum"
-        ]
+        sequences = [p for p in path.layers if len(model.layers[p].shape) == 3 and model.layers[p].role == "sum"]
         alike = [p for p in sequences if p > attending[0] and _cosine(model.layers[p]) > _COSINE]
-        if alike and alike[-1] == sequences[-1] and _cosine(model.layers[sequences[0]]) < _COSINE:
-            if not model.is_pretrained(alike[-1]):
-                cosine = _cosine(model.layers[alike[-1]])
-                message = f"from {model.layers[alike[0]].label} on the tokens are alike, and end with cosine {cosine:.4f}"
-                fix = partial(remedy.mend_depth, model, alike)
-                yield Hit("warn", tuple(map(model.blame, alike)), message, cosine, _COSINE, fix, alike[0])
+        collapsed = alike and alike[-1] == sequences[-1] and _cosine(model.layers[sequences[0]]) < _COSINE
+        if collapsed and not model.is_pretrained(alike[-1]):
+            cosine = _cosine(model.layers[alike[-1]])
+            message = f"from {model.layers[alike[0]].label} on the tokens are alike, and end with cosine {cosine:.4f}"
+            fix = partial(remedy.mend_depth, model, alike)
+            yield Hit("warn", tuple(map(model.blame, alike)), message, cosine, _COSINE, fix, alike[0])
 
 
 def _cosine(layer: Layer) -> float:

@@ -3,12 +3,7 @@ from functools import partial
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    Skipped,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, Skipped, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 

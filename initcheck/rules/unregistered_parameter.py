@@ -1,9 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    rule,
-)
+from initcheck.rules.base import Hit, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -24,6 +21,4 @@ def unregistered_parameter(model: Structure, limits: Thresholds) -> Iterator[Hit
     for name in model.record.unregistered:
         attribute = name.rpartition(".")[2]
         message = f"{name} holds weights that the model uses but does not register, so they never train"
-        yield Hit(
-            "fail", (name,), message, fix=f"self.{attribute} = nn.ModuleList(...)  # or nn.Parameter(...)"
-        )
+        yield Hit("fail", (name,), message, fix=f"self.{attribute} = nn.ModuleList(...)  # or nn.Parameter(...)")

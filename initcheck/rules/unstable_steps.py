@@ -1,11 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from initcheck.rules.base import (
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -32,19 +28,12 @@ def unstable_steps(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     steps, fix = model.record.steps, "optimizer: {lr: ...}  # a tenth of the rate, or a warm-up"
     last = steps[-1]
     broken = [
-        name
-        for name, norm in (*last.grad_norms.items(), *last.parameter_norms.items())
-        if not math.isfinite(norm)
+        name for name, norm in (*last.grad_norms.items(), *last.parameter_norms.items()) if not math.isfinite(norm)
     ]
     if broken or not math.isfinite(last.loss):
         what = "loss" if not math.isfinite(last.loss) else "gradient or update"
         yield Hit(
-            "fail",
-            tuple(broken),
-            f"the {what} is NaN or Inf at step {len(steps)}",
-            len(steps),
-            fix=fix,
-            kind="nan",
+            "fail", tuple(broken), f"the {what} is NaN or Inf at step {len(steps)}", len(steps), fix=fix, kind="nan"
         )
     for name, parameter in model.parameters.items():
         if name not in last.parameter_norms:
@@ -60,11 +49,5 @@ def unstable_steps(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if died and parameter.use.job in ("matrix", "recurrent") and last.loss > 1e-3 * steps[0].loss:
             step = max(number for number, gradient in enumerate(gradients, 1) if gradient) + 1
             yield Hit(
-                "fail",
-                (name,),
-                f"the gradient of {name} dies at step {step} and stays zero",
-                0,
-                0,
-                fix,
-                kind="dead",
+                "fail", (name,), f"the gradient of {name} dies at step {step} and stays zero", 0, 0, fix, kind="dead"
             )

@@ -4,12 +4,7 @@ from functools import partial
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -43,9 +38,7 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         shift = abs(matrix.mean) / matrix.std
-        yield Hit(
-            "fail" if widespread else "warn", (matrix.name,), message, shift, _SHIFT, fix, model.place(matrix)
-        )
+        yield Hit("fail" if widespread else "warn", (matrix.name,), message, shift, _SHIFT, fix, model.place(matrix))
 
 
 def _centred(model: Structure, matrix: Parameter) -> bool:
@@ -58,6 +51,4 @@ def _is_shifted(matrix: Parameter) -> bool:
     if not matrix.std > 0 or matrix.zeros > 0.6:  # an identity or a one-tap kernel is positive by design
         return False
     shift = abs(matrix.mean) / matrix.std
-    return shift * math.sqrt(matrix.size) > _EVIDENCE and (
-        shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4
-    )
+    return shift * math.sqrt(matrix.size) > _EVIDENCE and (shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4)

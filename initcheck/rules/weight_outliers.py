@@ -1,12 +1,7 @@
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    number,
-    rule,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -28,20 +23,12 @@ def weight_outliers(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## How to fix it
     Draw in float32, then cast.
     """
-    tables = [
-        p for p in model.parameters.values() if p.use.job == "embedding" and not p.pretrained and p.trainable
-    ]
+    tables = [p for p in model.parameters.values() if p.use.job == "embedding" and not p.pretrained and p.trainable]
     for matrix in (*model.fresh_matrices, *tables):
         if matrix.outlier > _STDS and matrix.trainable and matrix.use.direct:
             message = f"{matrix.name} has values {number(matrix.outlier)} stds out"
             swamped = matrix.std > 1.25 * matrix.robust_std or matrix.outlier**2 > matrix.size / 10
             fix = f"w = {remedy.tensor(matrix.name)}; w.data.copy_(torch.randn(w.shape) * {matrix.robust_std:.2g})"
             yield Hit(
-                "warn" if swamped else "note",
-                (matrix.name,),
-                message,
-                matrix.outlier,
-                _STDS,
-                fix,
-                model.place(matrix),
+                "warn" if swamped else "note", (matrix.name,), message, matrix.outlier, _STDS, fix, model.place(matrix)
             )

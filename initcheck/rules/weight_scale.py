@@ -5,14 +5,7 @@ from statistics import median
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    SYMPTOMS,
-    Hit,
-    factor,
-    number,
-    rule,
-    times,
-)
+from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule, times
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -62,14 +55,7 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 fix = partial(remedy.redraw, model, matrix, like_peers=True)
                 hits.append(
                     Hit(
-                        "warn",
-                        (matrix.name,),
-                        message,
-                        factor(change),
-                        _AMONG_PEERS,
-                        fix,
-                        model.place(matrix),
-                        "peers",
+                        "warn", (matrix.name,), message, factor(change), _AMONG_PEERS, fix, model.place(matrix), "peers"
                     )
                 )
     yield from sorted(hits, key=lambda hit: hit.at)
@@ -96,9 +82,9 @@ def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     else:
         return None
     wanted = remedy.conventional_std(model, matrix)
-    message = f"{matrix.name} has std {number(matrix.std)}, where a fan-in of {use.fan_in:g} calls for about {number(wanted)}"
-    peer = remedy.peer_std(model, matrix)
-    fix = partial(
-        remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS)
+    message = (
+        f"{matrix.name} has std {number(matrix.std)}, where a fan-in of {use.fan_in:g} calls for about {number(wanted)}"
     )
+    peer = remedy.peer_std(model, matrix)
+    fix = partial(remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS))
     return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind)

@@ -4,11 +4,7 @@ from functools import partial
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import (
-    Hit,
-    Skipped,
-    rule,
-)
+from initcheck.rules.base import Hit, Skipped, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure, role_of
 
@@ -40,11 +36,7 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     reached = [p for p in trainable if seen.grad_norms.get(p.name) or p.grad_norm]
     names, modules = {p.name for p in reached}, {p.module for p in reached}
     # A bias before a norm, or on attention's keys, has no gradient by construction.
-    cut = [
-        p
-        for p in trainable
-        if p.name not in names and not (p.use.job in ("bias", "shift") and p.module in modules)
-    ]
+    cut = [p for p in trainable if p.name not in names and not (p.use.job in ("bias", "shift") and p.module in modules)]
     if cut:
         yield from _cut_off(model, cut, reached)
     if record.gates:
@@ -64,23 +56,14 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
     dropped = model.upstream(
         tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)
     )
-    for parameter in sorted(
-        cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))
-    ):
+    for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
         if position is None or position not in model.live:
             if position in returned:
-                yield Hit(
-                    "note", (name,), f"{name} feeds only an output that this loss does not read", kind="aside"
-                )
+                yield Hit("note", (name,), f"{name} feeds only an output that this loss does not read", kind="aside")
             elif position is None and role_of(name) in roles:
-                yield Hit(
-                    "note",
-                    (name,),
-                    f"{name} was idle for this batch, while others of its role ran",
-                    kind="idle",
-                )
+                yield Hit("note", (name,), f"{name} was idle for this batch, while others of its role ran", kind="idle")
             else:
                 yield Hit(
                     "warn",
@@ -115,6 +98,4 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
             )
         elif position not in dropped:
             message = f"the gradient of {name} is exactly zero for this batch"
-            yield Hit(
-                "warn", (name,), message, 0, 0, partial(remedy.mend_layer, model, position), position, "zero"
-            )
+            yield Hit("warn", (name,), message, 0, 0, partial(remedy.mend_layer, model, position), position, "zero")

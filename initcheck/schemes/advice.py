@@ -70,17 +70,16 @@ ACTIVATIONS = {
     "linear": Advice(*_LECUN, "With no activation, this keeps the variance as it is.", _LECUN_LINE),
 }  # fmt: skip
 _PER_GATE = "for gate in layer.weight_hh_l0.chunk({}): nn.init.orthogonal_(gate)"
-_ORTHOGONAL = (
-    {"match": "*weight_hh*", "scheme": "orthogonal"},
-    "W^T W = I, one gate at a time; Xavier for weight_ih",
-)
+_ORTHOGONAL = ({"match": "*weight_hh*", "scheme": "orthogonal"}, "W^T W = I, one gate at a time; Xavier for weight_ih")
 _STEPS = "The recurrent matrix is applied at every step, so any gain other than 1 compounds."
 LAYERS = {
     "lstm": Advice(
         *_ORTHOGONAL, _STEPS, _PER_GATE.format(4),
         "forget gate 1, or 2 for long memory, in one of the two bias vectors: {scheme: forget_bias}",
     ),
-    "gru": Advice(*_ORTHOGONAL, _STEPS, _PER_GATE.format(3), "0, or update gate 1 for long memory: {scheme: forget_bias}"),
+    "gru": Advice(
+        *_ORTHOGONAL, _STEPS, _PER_GATE.format(3), "0, or update gate 1 for long memory: {scheme: forget_bias}"
+    ),
     "rnn": Advice(
         *_ORTHOGONAL, f"{_STEPS} With ReLU, use the scheme `identity`.", "nn.init.orthogonal_(layer.weight_hh_l0)"
     ),

@@ -13,6 +13,7 @@ from initcheck import progress
 from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.schemes import draws
 from initcheck.schemes.fans import convolution_fans
+from initcheck.spec.blocks import Residual
 from initcheck.spec.schema import InitRule
 
 Plan = dict[str, tuple[Callable[..., None], dict[str, Any]]]
@@ -50,9 +51,7 @@ class Slot(NamedTuple):
 def apply_rules(model: nn.Module, rules: Sequence[InitRule], seed: int, keep: Collection[str] = ()) -> None:
     """`keep` names loaded weights, which only a rule with a `match` redraws."""
     if rules:
-        fill_all(
-            dict(model.named_buffers()) | dict(model.named_parameters()), make_plan(model, rules, keep), seed
-        )
+        fill_all(dict(model.named_buffers()) | dict(model.named_parameters()), make_plan(model, rules, keep), seed)
 
 
 def fill_all(tensors: dict[str, Any], plan: Plan, seed: int) -> None:
@@ -62,9 +61,7 @@ def fill_all(tensors: dict[str, Any], plan: Plan, seed: int) -> None:
             draws.fill(tensors, name, scheme, options, seed)
         except (RuntimeError, ValueError, LookupError) as error:
             shape = list(tensors[name].shape)
-            raise InitcheckError(
-                f"init: {scheme.__name__} cannot fill {name} {shape}: {describe(error)}"
-            ) from error
+            raise InitcheckError(f"init: {scheme.__name__} cannot fill {name} {shape}: {describe(error)}") from error
 
 
 def make_plan(model: nn.Module, rules: Sequence[InitRule], keep: Collection[str] = ()) -> Plan:
@@ -81,9 +78,7 @@ def make_plan(model: nn.Module, rules: Sequence[InitRule], keep: Collection[str]
         entries = {slot.name: entry for slot in chosen if (entry := _entry(rule, slot, depth))}
         if not any(scheme.__name__ == rule.scheme for scheme, _ in entries.values()):
             where = "in the model" if rule.match is None else f"that matches {', '.join(rule.match)}"
-            raise InitcheckError(
-                f"init: no parameter {where} suits the scheme {rule.scheme}. Name one with `match`."
-            )
+            raise InitcheckError(f"init: no parameter {where} suits the scheme {rule.scheme}. Name one with `match`.")
         plan |= entries
     # A centred bias reads its weight, so that is drawn first.
     return dict(sorted(plan.items(), key=lambda item: "weight" in item[1][1]))
@@ -126,9 +121,7 @@ def _by_default(model: nn.Module, rule: InitRule, slots: list[Slot]) -> list[Slo
     return [*(matrices if rule.scheme in _ANY_SHAPE else mixers), *biases]
 
 
-def _branch_ends(module: nn.Module) -> list[nn.Module]:
-    from initcheck.spec.blocks import Residual
-
+def _branch_ends(module: nn.Module) -> Sequence[nn.Module]:
     if isinstance(module, nn.TransformerEncoderLayer):
         return [module.self_attn.out_proj, module.linear2]
     if isinstance(module, Residual):
@@ -149,9 +142,7 @@ def _entry(rule: InitRule, slot: Slot, depth: int) -> tuple[Callable[..., None],
     layout = {key: options.pop(key) for key in _LAYOUT if key in options}
     accepted = _arguments(scheme)
     for option in options.keys() - accepted.keys():
-        raise InitcheckError(
-            f"init: {rule.scheme} takes no {option!r}.{nearest(option, accepted.keys() - _DERIVED)}"
-        )
+        raise InitcheckError(f"init: {rule.scheme} takes no {option!r}.{nearest(option, accepted.keys() - _DERIVED)}")
     facts = _facts(slot, layout) if slot.is_matrix and rule.scheme not in _ANY_SHAPE else {}
     if isinstance(slot.layer, _EMBEDDINGS) and slot.layer.padding_idx is not None:
         facts["padding_row"] = slot.layer.padding_idx
@@ -197,6 +188,4 @@ def _facts(slot: Slot, layout: dict[str, Any]) -> dict[str, Any]:
         fan_in, fan_out = convolution_fans(shape, 1, 1, transposed)
     else:  # a third axis in front counts experts
         fan_in, fan_out = shape[-2:] if transposed else (shape[-1], shape[-2])
-    return (
-        facts | {"fan_in": fan_in, "fan_out": fan_out // blocks} | ({"blocks": blocks} if blocks > 1 else {})
-    )
+    return facts | {"fan_in": fan_in, "fan_out": fan_out // blocks} | ({"blocks": blocks} if blocks > 1 else {})

@@ -38,9 +38,7 @@ def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if hasattr(tensor, "device_mesh"):  # sharded: keep this rank's part
         from torch.distributed.tensor import distribute_tensor
 
-        values = distribute_tensor(
-            values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None
-        )  # type: ignore[attr-defined]
+        values = distribute_tensor(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)  # type: ignore[attr-defined]
     with torch.no_grad():
         tensor.copy_(values)
 
@@ -81,9 +79,7 @@ def lecun(w: torch.Tensor, fan_in: float, gain: float = 1.0, distribution: str =
     with_std(w, gain / math.sqrt(fan_in), distribution)
 
 
-def xavier(
-    w: torch.Tensor, fan_in: float, fan_out: float, gain: float = 1.0, distribution: str = "normal"
-) -> None:
+def xavier(w: torch.Tensor, fan_in: float, fan_out: float, gain: float = 1.0, distribution: str = "normal") -> None:
     with_std(w, gain * math.sqrt(2 / (fan_in + fan_out)), distribution)
 
 
@@ -168,4 +164,6 @@ def centred_bias(w: torch.Tensor, weight: torch.Tensor, mean: float = 0.5) -> No
 
 
 def centre(w: torch.Tensor) -> torch.Tensor:
-    return w[(..., *(size // 2 for size in w.shape[2:]))]
+    while w.ndim > 2:
+        w = w[..., w.shape[-1] // 2]
+    return w

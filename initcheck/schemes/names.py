@@ -22,10 +22,7 @@ def spelling(name: str) -> str:
 
 def parse_scheme(name: str) -> dict[str, str]:
     """`kaiming_uniform_` is `{"scheme": "he", "distribution": "uniform"}`."""
-    known = {
-        spelling(other): scheme
-        for other, scheme in [*zip(SCHEMES, SCHEMES, strict=True), *_OTHER_NAMES.items()]
-    }
+    known = {spelling(other): scheme for other, scheme in [*zip(SCHEMES, SCHEMES, strict=True), *_OTHER_NAMES.items()]}
     plain = spelling(name)
     if plain in known:
         return {"scheme": known[plain]}

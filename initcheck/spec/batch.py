@@ -57,16 +57,10 @@ def _draw(tensor: InputSpec, size: int, spec: Spec, generator: torch.Generator) 
     elif tensor.range:
         low, high = tensor.range
         values = torch.rand(shape, generator=generator) * (high - low) + low
-        values = (
-            values
-            if dtype is None or dtype.is_floating_point
-            else values.floor().clamp_max(math.ceil(high) - 1)
-        )
+        values = values if dtype is None or dtype.is_floating_point else values.floor().clamp_max(math.ceil(high) - 1)
     else:
         values = torch.randn(shape, generator=generator) * tensor.std + tensor.mean
-    return (values.transpose(0, 1).contiguous() if spec.batch_axis and tensor.shape else values).to(
-        dtype=dtype
-    )
+    return (values.transpose(0, 1).contiguous() if spec.batch_axis and tensor.shape else values).to(dtype=dtype)
 
 
 def read_batch(source: Source) -> Any:
@@ -85,9 +79,7 @@ def read_batch(source: Source) -> Any:
     count, first = len(tensors[0]), tensors[0]
     if spec.batch_axis or not spec.data.file or not count:
         return batch
-    size = spec.batch or (
-        count if count <= _WHOLE_FILE else _fitting(first[0].numel(), not first.is_floating_point())
-    )
+    size = spec.batch or (count if count <= _WHOLE_FILE else _fitting(first[0].numel(), not first.is_floating_point()))
     return map_tensors(lambda t: t[:size].clone() if t.shape[:1] == (count,) else t, batch)
 
 
@@ -95,9 +87,7 @@ def split_batch(source: Source, batch: Any, model: nn.Module) -> tuple[tuple, di
     spec = source.spec
     assert spec.data is not None
     own_loss = spec.loss is not None and spec.loss.name is None
-    return data.split(
-        batch, model, wants_targets=not own_loss, inputs=spec.data.inputs, targets=spec.data.targets
-    )
+    return data.split(batch, model, wants_targets=not own_loss, inputs=spec.data.inputs, targets=spec.data.targets)
 
 
 def make_task(source: Source, model: nn.Module, batch: Any) -> Task:
@@ -109,24 +99,25 @@ def make_task(source: Source, model: nn.Module, batch: Any) -> Task:
         size = Task(args, kwargs, batch_axis=spec.batch_axis).batch
         kwargs = drawn_inputs(spec.model_copy(update={"batch": size, "input": None}))[1] | kwargs
     task = Task(
-        args, kwargs, targets, output=spec.output, real=batch is not None, seed=spec.seed,
-        class_prior=tuple(spec.class_prior) if spec.class_prior else None, train=spec.model.mode == "train",
+        args,
+        kwargs,
+        targets,
+        output=spec.output,
+        real=batch is not None,
+        seed=spec.seed,
+        class_prior=tuple(spec.class_prior) if spec.class_prior else None,
+        train=spec.model.mode == "train",
         batch_axis=spec.batch_axis if batch is not None else spec.batch_axis or 0,
         autocast=getattr(torch, spec.autocast) if spec.autocast else None,
-    )  # fmt: skip
+    )
     if loss := spec.loss:
         function = imports.resolve(loss.name, source) if loss.name and ":" in loss.name else loss.name
         function = function() if isinstance(function, type) else function
-        step = loss.step and (
-            imports.resolve(loss.step, source) if ":" in loss.step else method_step(model, loss.step)
-        )
+        step = None
+        if loss.step:
+            step = imports.resolve(loss.step, source) if ":" in loss.step else method_step(model, loss.step)
         task = replace(
-            task,
-            loss=function,
-            own_loss=loss.output,
-            step=step,
-            expected=loss.expected,
-            class_axis=loss.class_axis,
+            task, loss=function, own_loss=loss.output, step=step, expected=loss.expected, class_axis=loss.class_axis
         )
     return in_precision_of(model, task, spec)
 

@@ -42,9 +42,7 @@ def find_device(name: str) -> torch.device:
         return torch.device("cpu")
     count = torch.get_device_module(device).device_count()
     if (device.index or 0) >= count:
-        raise InitcheckError(
-            f"device {name} is not available: PyTorch finds {count or 'no'} {device.type} GPU here"
-        )
+        raise InitcheckError(f"device {name} is not available: PyTorch finds {count or 'no'} {device.type} GPU here")
     return torch.device(device.type, device.index or 0)
 
 
@@ -73,21 +71,15 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
     anatomy = materialized(model, task)
     filled = {id(tensor) for tensor in loaded}
     watch.loaded = {
-        name for name, p in anatomy.parameters.items()
-        if id(p) in filled or (spec.model.timm and spec.model.pretrained and not _is_new_timm_head(name, model, spec.model.args))
-    }  # fmt: skip
-    watch.loaded |= {
-        name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)
+        name
+        for name, p in anatomy.parameters.items()
+        if id(p) in filled
+        or (spec.model.timm and spec.model.pretrained and not _is_new_timm_head(name, model, spec.model.args))
     }
+    watch.loaded |= {name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)}
     apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded)
     case = Case(
-        model,
-        task,
-        watch.summary(anatomy),
-        source.name,
-        spec.thresholds,
-        spec.ignore,
-        spec.optimizer.model_dump(),
+        model, task, watch.summary(anatomy), source.name, spec.thresholds, spec.ignore, spec.optimizer.model_dump()
     )
     return Built(case, source)
 
@@ -138,9 +130,7 @@ def _from_layers(
     if batch is not None:
         with about_the_batch(source):
             first = tensors_in(batches.split_batch(source, batch, nn.Identity())[:2])[0]
-        tokens = (
-            None if first.is_floating_point() else (spec.input and spec.input.tokens) or int(first.max()) + 1
-        )
+        tokens = None if first.is_floating_point() else (spec.input and spec.input.tokens) or int(first.max()) + 1
         shape = tuple(first.shape)
     elif spec.input is None or spec.inputs or not spec.input.model_fields_set - {"value"}:
         raise InitcheckError("a `layers` model takes one `input` with a shape, as in input: {shape: [784]}")
@@ -213,9 +203,7 @@ def _set_up(model: nn.Module, methods: list[str]) -> None:
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:
     for pattern in patterns:
-        chosen = [
-            p for name, p in model.named_parameters(remove_duplicate=False) if fnmatchcase(name, pattern)
-        ]
+        chosen = [p for name, p in model.named_parameters(remove_duplicate=False) if fnmatchcase(name, pattern)]
         if not chosen:
             raise InitcheckError(f"model.freeze: {pattern!r} matches no parameter")
         for parameter in chosen:

@@ -48,11 +48,7 @@ def split(
     if isinstance(batch, tuple | list):
         if len(batch) < 2 or not wants_targets:
             return tuple(batch), {}, None
-        return (
-            ((), dict(batch[0]), batch[1])
-            if isinstance(batch[0], Mapping)
-            else (tuple(batch[:-1]), {}, batch[-1])
-        )
+        return ((), dict(batch[0]), batch[1]) if isinstance(batch[0], Mapping) else (tuple(batch[:-1]), {}, batch[-1])
     if not isinstance(batch, Mapping):
         return (batch,), {}, None
     for key in [*(inputs or ()), *([targets] if targets else [])]:
@@ -66,10 +62,6 @@ def split(
     if not named:
         raise InitcheckError("it holds no input")
     found = None if targets is None else batch[targets]
-    if (
-        len(named) == 1
-        and wants_targets
-        and next(iter(named)) not in inspect.signature(model.forward).parameters
-    ):
+    if len(named) == 1 and wants_targets and next(iter(named)) not in inspect.signature(model.forward).parameters:
         return tuple(named.values()), {}, found
     return (), named, found

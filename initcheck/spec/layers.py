@@ -81,9 +81,7 @@ class Planner:
             shortcut, flow = self.plan(item["shortcut"], flow, (*path, "shortcut"), f"{name}.shortcut.")
             parts += (shortcut,)
         if result.shape != flow.shape:
-            problem = (
-                f"layer {name} (residual) cannot add its branch's {list(result.shape)} to {list(flow.shape)}"
-            )
+            problem = f"layer {name} (residual) cannot add its branch's {list(result.shape)} to {list(flow.shape)}"
             raise self._error(path, f"{problem}. Change the branch, or give the block a `shortcut`.")
         return Planned(blocks.Residual, self._line(path), parts), result
 
@@ -150,9 +148,7 @@ def _infer(item: Any, flow: Flow, name: str) -> tuple[Callable[[], nn.Module], F
     try:
         shape, dtype = _output_of(layer, flow)
     except Exception as error:
-        raise InitcheckError(
-            f"{label} cannot take an input of shape {list(flow.shape)}: {describe(error)}"
-        ) from error
+        raise InitcheckError(f"{label} cannot take an input of shape {list(flow.shape)}: {describe(error)}") from error
     size = sum(tensor.numel() for tensor in layer.state_dict().values())
     return make, Flow(shape, dtype, flow.tokens), size
 
@@ -160,9 +156,7 @@ def _infer(item: Any, flow: Flow, name: str) -> tuple[Callable[[], nn.Module], F
 class _Unfilled(TorchFunctionMode):
     """Skips initialization, so that a layer's memory is reserved and never touched."""
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if ops.identify(func)[1]:
             return args[0] if args else (kwargs or {})["tensor"]
         return func(*args, **(kwargs or {}))
@@ -185,11 +179,7 @@ def _arguments(kind: type[nn.Module], given: Any, flow: Flow, label: str) -> dic
     required = [name for name, default in accepted.items() if default is inspect.Parameter.empty]
     if not isinstance(given, dict):
         values = given if isinstance(given, list) else [] if given is None else [given]
-        if (
-            len(required) == 1
-            and len(values) > 1
-            and required[0] in ("output_size", "normalized_shape", "padding")
-        ):
+        if len(required) == 1 and len(values) > 1 and required[0] in ("output_size", "normalized_shape", "padding"):
             values = [values]
         # With all of PyTorch's required arguments a list is in PyTorch's order; with fewer, sizes are left out.
         names = [name for name in accepted if len(values) >= len(required) or name not in inferred]
@@ -214,7 +204,6 @@ def _arguments(kind: type[nn.Module], given: Any, flow: Flow, label: str) -> dic
     return {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
 
 
-@cache
 def _signature(kind: type[nn.Module]) -> Mapping[str, Any]:
     """Each argument's default."""
     recurrent = issubclass(kind, nn.RNNBase)

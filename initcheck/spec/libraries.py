@@ -47,9 +47,7 @@ def from_transformers(source: Source) -> nn.Module:
     auto = _auto_class(transformers, config, model.task)
     if model.pretrained:
         new_head = "num_labels" in model.args
-        return auto.from_pretrained(
-            name, config=config, dtype=dtype, ignore_mismatched_sizes=new_head, **trust
-        )
+        return auto.from_pretrained(name, config=config, dtype=dtype, ignore_mismatched_sizes=new_head, **trust)
     return auto.from_config(config, dtype=dtype, **trust)
 
 
@@ -86,32 +84,23 @@ def from_hydra(source: Source) -> Any:
 def with_lora(model: nn.Module, arguments: dict[str, Any]) -> nn.Module:
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(**arguments))  # type: ignore[arg-type]
+    return peft.get_peft_model(model, peft.LoraConfig(**arguments))
 
 
 def told_by_library(model: nn.Module) -> dict[str, Any]:
     """The `input` or `inputs`, and the `loss`, that a model's library implies."""
-    model = (
-        model.get_base_model()
-        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
-        else model
-    )  # type: ignore[operator]
+    model = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model  # type: ignore[operator]
     package = type(model).__module__.split(".")
     if hasattr(model, "main_input_name") and hasattr(model, "config"):
         return _told_by_transformers(model)
     if isinstance(config := getattr(model, "pretrained_cfg", None), dict):
         size = getattr(getattr(model, "patch_embed", None), "img_size", None) or config["input_size"][1:]
         channels = getattr(model, "in_chans", config["input_size"][0])
-        return {"input": {"shape": [channels, *size]}} | (
-            {"loss": "cross_entropy"} if model.num_classes else {}
-        )
+        return {"input": {"shape": [channels, *size]}} | ({"loss": "cross_entropy"} if model.num_classes else {})
     if package[:2] == ["torchvision", "models"] and len(package) == 3:  # the classifiers
         side = getattr(model, "image_size", 299 if package[2] == "inception" else 224)
         return {"input": {"shape": [3, side, side]}, "loss": "cross_entropy"}
-    if (
-        isinstance(example := getattr(model, "example_input_array", None), torch.Tensor)
-        and example.is_floating_point()
-    ):
+    if isinstance(example := getattr(model, "example_input_array", None), torch.Tensor) and example.is_floating_point():
         return {"input": {"shape": list(example.shape[1:])}}
     return {}
 
@@ -126,9 +115,7 @@ def _told_by_transformers(model: Any) -> dict[str, Any]:
         inputs[main] = tokens
     elif main == "pixel_values":
         size = getattr(config, "image_size", 224)
-        inputs[main] = {
-            "shape": [getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)]
-        }
+        inputs[main] = {"shape": [getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)]}
     elif main == "input_values":
         inputs[main] = {"shape": [16000]}
     elif main == "input_features" and hasattr(config, "max_source_positions"):

@@ -69,17 +69,11 @@ def load(target: str | os.PathLike[str], changes: Mapping[str, Any] | None = Non
         with open(name, "rb") as file:
             text = file.read(yaml_text.MAX_BYTES + 1)
     except OSError as error:
-        hint = (
-            ""
-            if Path(name).suffix in (".yaml", ".yml")
-            else ". A model goes by FILE.py:NAME, timm:NAME or hf:NAME"
-        )
+        hint = "" if Path(name).suffix in (".yaml", ".yml") else ". A model goes by FILE.py:NAME, timm:NAME or hf:NAME"
         raise InitcheckError(f"cannot read the spec: {error.strerror}{hint}") from error
     data, nodes = yaml_text.parse(text)
     if not isinstance(data, dict):
-        raise InitcheckError(
-            "the spec is empty" if data is None else "a spec is a mapping with a `model` key"
-        )
+        raise InitcheckError("the spec is empty" if data is None else "a spec is a mapping with a `model` key")
     return _validated(name, data, changes or {}, Path(name).absolute(), nodes)
 
 
@@ -134,9 +128,7 @@ def _validated(name: str, data: dict, changes: Mapping[str, Any], file: Path | N
 
 def explain(problem: Mapping[str, Any], root: type[BaseModel]) -> str:
     """One of pydantic's errors, in the spec's own terms."""
-    path = [
-        part for part in problem["loc"] if not (isinstance(part, str) and part.partition("[")[0] in _TYPES)
-    ]
+    path = [part for part in problem["loc"] if not (isinstance(part, str) and part.partition("[")[0] in _TYPES)]
     place = ".".join(map(str, path)) or "the spec"
     if problem["type"] == "extra_forbidden":
         inside = f" in {'.'.join(map(str, path[:-1]))}" if path[:-1] else ""
@@ -145,9 +137,7 @@ def explain(problem: Mapping[str, Any], root: type[BaseModel]) -> str:
         return f"{place} is missing"
     if problem["type"] == "value_error":
         return f"{place}: {problem['ctx']['error']}"
-    message = (
-        "should be a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
-    )
+    message = "should be a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
     return f"{place}: {message}, but is {problem['input']!r:.60}"
 
 
@@ -172,9 +162,7 @@ def _with_value(holder: Any, path: list[str], value: Any, key: str) -> Any:
     if isinstance(holder, list):
         if not (part.isdigit() and int(part) < len(holder)):
             raise InitcheckError(f"--set {key}: {part!r} is no index of a list of {len(holder)}")
-        return [
-            _with_value(item, rest, value, key) if i == int(part) else item for i, item in enumerate(holder)
-        ]
+        return [_with_value(item, rest, value, key) if i == int(part) else item for i, item in enumerate(holder)]
     if isinstance(holder, str) and key.partition(".")[0] in _LONG_FORMS:
         holder = {_LONG_FORMS[key.partition(".")[0]]: holder}
     if not isinstance(holder, dict | None):

@@ -9,12 +9,7 @@ from initcheck.settings import Ignore, Names, Strict, Thresholds
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _DTYPES |= {"double": "float64", "long": "int64", "int": "int64"}
-_LOSSES = {
-    "crossentropy": "cross_entropy",
-    "ce": "cross_entropy",
-    "mse": "mse",
-    "bcewithlogits": "bce_with_logits",
-}
+_LOSSES = {"crossentropy": "cross_entropy", "ce": "cross_entropy", "mse": "mse", "bcewithlogits": "bce_with_logits"}
 
 
 def _dtype(name: Any) -> Any:
@@ -46,8 +41,7 @@ def _one_of(model: Strict, *keys: str) -> None:
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 FloatType = Annotated[Literal["float16", "bfloat16", "float32", "float64"], BeforeValidator(_dtype)]
 AnyType = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64", "int64", "int32", "uint8", "bool"],
-    BeforeValidator(_dtype),
+    Literal["float16", "bfloat16", "float32", "float64", "int64", "int32", "uint8", "bool"], BeforeValidator(_dtype)
 ]
 Key = str | int
 
@@ -55,9 +49,7 @@ Key = str | int
 class InputSpec(Strict):
     """One sample of one input, or a plain value."""
 
-    shape: Annotated[
-        list[Count], BeforeValidator(parse_shape, json_schema_input_type=list[int] | int | str)
-    ] = []
+    shape: Annotated[list[Count], BeforeValidator(parse_shape, json_schema_input_type=list[int] | int | str)] = []
     tokens: Count | None = Field(None, le=2**62, description="Ids below this number.")
     mean: float = 0
     std: float = Field(1, ge=0)
@@ -70,9 +62,9 @@ class InputSpec(Strict):
     def _consistent(self) -> Self:
         _one_of(self, "shape", "value")
         given = self.model_fields_set
-        ways = [key for key in ("tokens", "range", "fill", "value") if key in given] + sorted(
-            given & {"mean", "std"}
-        )[:1]
+        ways = [key for key in ("tokens", "range", "fill", "value") if key in given] + sorted(given & {"mean", "std"})[
+            :1
+        ]
         if len(ways) > 1:
             raise ValueError(f"has both {ways[0]} and {ways[1]}")
         if self.range and self.range[0] >= self.range[1]:
@@ -89,9 +81,7 @@ class HydraSpec(Strict):
 class ModelSpec(Strict):
     """Where the model comes from, and what is done to it before `init`."""
 
-    layers: list[str | dict[str, Any]] | None = Field(
-        None, min_length=1, description="torch.nn layers by name."
-    )
+    layers: list[str | dict[str, Any]] | None = Field(None, min_length=1, description="torch.nn layers by name.")
     factory: str | None = Field(None, description="file.py:name or module:name. Runs that code.")
     timm: str | None = Field(None, description="A timm model name.")
     transformers: str | None = Field(None, description="A hub name, model type, folder or config.json.")
@@ -115,9 +105,13 @@ class ModelSpec(Strict):
         if not any(getattr(self, source) for source in sources):
             raise ValueError("names no model")
         needs = {
-            "args": not self.layers, "meta": not self.layers, "task": self.transformers, "fresh": self.checkpoint,
-            "trust_remote_code": self.transformers, "pretrained": self.timm or self.transformers,
-        }  # fmt: skip
+            "args": not self.layers,
+            "meta": not self.layers,
+            "task": self.transformers,
+            "fresh": self.checkpoint,
+            "trust_remote_code": self.transformers,
+            "pretrained": self.timm or self.transformers,
+        }
         for key, fits in needs.items():
             if getattr(self, key) and not fits:
                 raise ValueError(f"{key} has no effect on this kind of model")
@@ -240,9 +234,7 @@ class Spec(Strict):
     class_prior: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
     dtype: FloatType | None = Field(None, description="Cast the model and its inputs.")
     autocast: Annotated[Literal["float16", "bfloat16"], BeforeValidator(_dtype)] | None = None
-    optimizer: Annotated[OptimizerSpec, _short(str | OptimizerSpec, _optimizer)] = Field(
-        default_factory=OptimizerSpec
-    )
+    optimizer: Annotated[OptimizerSpec, _short(str | OptimizerSpec, _optimizer)] = Field(default_factory=OptimizerSpec)
     pythonpath: Names = Field([], description="Folders to import from, relative to the spec.")
     thresholds: Thresholds = Field(default_factory=Thresholds)
     ignore: list[Ignore] = []

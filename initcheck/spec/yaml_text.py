@@ -15,7 +15,8 @@ _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class _Loader(yaml.CSafeLoader):
-    pass
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -26,10 +27,7 @@ class _Dumper(yaml.SafeDumper):
 # YAML 1.1 reads 1e-3 as text, and 010 as eight.
 for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789."))
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def parse(text: bytes | str) -> tuple[Any, yaml.Node | None]:
@@ -56,15 +54,11 @@ def parse(text: bytes | str) -> tuple[Any, yaml.Node | None]:
 
 
 def dump(data: Any) -> str:
-    return yaml.dump(
-        data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110, allow_unicode=True
-    )
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110, allow_unicode=True)
 
 
 def inline(data: Any) -> str:
-    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=10**6).strip()[
-        1:-1
-    ]
+    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=10**6).strip()[1:-1]
 
 
 def line_of(root: yaml.Node | None, path: Iterable[str | int]) -> int | None:
@@ -91,9 +85,7 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
         line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise InitcheckError(
-                    f"line {line}: *{event.anchor} is no finished anchor. Put a glob in quotes."
-                )
+                raise InitcheckError(f"line {line}: *{event.anchor} is no finished anchor. Put a glob in quotes.")
             values += anchors[event.anchor][0]
             deepest[-1] = max(deepest[-1], anchors[event.anchor][1])
         elif isinstance(event, yaml.ScalarEvent):
@@ -110,9 +102,7 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
         if len(opened) + deepest[-1] > MAX_DEPTH:
             raise InitcheckError(f"line {line}: the spec is nested more than {MAX_DEPTH} deep")
         if values > MAX_VALUES:
-            raise InitcheckError(
-                f"line {line}: the spec has more than {MAX_VALUES:,} values, counting aliases"
-            )
+            raise InitcheckError(f"line {line}: the spec has more than {MAX_VALUES:,} values, counting aliases")
 
 
 def _check_keys(node: yaml.Node) -> None:
@@ -124,8 +114,6 @@ def _check_keys(node: yaml.Node) -> None:
         for key, value in node.value:
             name, line = str(key.value), key.start_mark.line + 1
             if name in lines:
-                raise InitcheckError(
-                    f"line {line}: the key {name!r} is repeated; it is also on line {lines[name]}"
-                )
+                raise InitcheckError(f"line {line}: the key {name!r} is repeated; it is also on line {lines[name]}")
             lines[name] = line
             _check_keys(value)

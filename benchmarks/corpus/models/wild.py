@@ -1,5 +1,6 @@
 """Models of kinds that the other sets lack, each as it is usually written, and with a planted fault."""
 
+import itertools
 import math
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 def mlp(*sizes, activation=nn.ReLU):
     layers = []
-    for n_in, n_out in zip(sizes, sizes[1:], strict=False):
+    for n_in, n_out in itertools.pairwise(sizes):
         layers += [nn.Linear(n_in, n_out), activation()]
     return nn.Sequential(*layers[:-1])
 
@@ -28,10 +29,7 @@ class UNet(nn.Module):
         super().__init__()
 
         def double(n_in, n_out):
-            halves = [
-                (nn.Conv2d(n, n_out, 3, padding=1), nn.BatchNorm2d(n_out), nn.ReLU(True))
-                for n in (n_in, n_out)
-            ]
+            halves = [(nn.Conv2d(n, n_out, 3, padding=1), nn.BatchNorm2d(n_out), nn.ReLU(True)) for n in (n_in, n_out)]
             return nn.Sequential(*halves[0], *halves[1])
 
         self.down = nn.ModuleList(double(a, b) for a, b in zip((3, *widths), widths, strict=False))
@@ -65,10 +63,7 @@ def dcgan_discriminator():
 def spectral_discriminator():
     layers = []
     for n_in, n_out in ((3, 32), (32, 64), (64, 128)):
-        layers += [
-            nn.utils.parametrizations.spectral_norm(nn.Conv2d(n_in, n_out, 4, 2, 1)),
-            nn.LeakyReLU(0.2),
-        ]
+        layers += [nn.utils.parametrizations.spectral_norm(nn.Conv2d(n_in, n_out, 4, 2, 1)), nn.LeakyReLU(0.2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 1))
 
 
@@ -189,10 +184,7 @@ class WaveNet(nn.Module):
 class Policy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.actor, self.critic = (
-            mlp(17, 64, 64, 6, activation=nn.Tanh),
-            mlp(17, 64, 64, 1, activation=nn.Tanh),
-        )
+        self.actor, self.critic = (mlp(17, 64, 64, 6, activation=nn.Tanh), mlp(17, 64, 64, 1, activation=nn.Tanh))
         self.log_std = nn.Parameter(torch.zeros(6))
         for net, last_gain in ((self.actor, 0.01), (self.critic, 1)):
             for layer in net[::2]:
@@ -232,9 +224,7 @@ class PointNet(nn.Module):
     def __init__(self):
         super().__init__()
         sizes = ((3, 64), (64, 128), (128, 256))
-        self.points = nn.Sequential(
-            *(p for a, b in sizes for p in (nn.Conv1d(a, b, 1), nn.BatchNorm1d(b), nn.ReLU()))
-        )
+        self.points = nn.Sequential(*(p for a, b in sizes for p in (nn.Conv1d(a, b, 1), nn.BatchNorm1d(b), nn.ReLU())))
         self.head = nn.Sequential(nn.Linear(256, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 40))
 
     def forward(self, x):
@@ -258,14 +248,10 @@ class SuperResolution(nn.Module):
         super().__init__()
         self.stem = nn.Conv2d(3, width, 3, padding=1)
         self.blocks = nn.ModuleList(
-            nn.Sequential(
-                nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1)
-            )
+            nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1))
             for _ in range(8)
         )
-        self.tail = nn.Sequential(
-            nn.Conv2d(width, 4 * width, 3, padding=1), nn.PixelShuffle(2), nn.Conv2d(width, 3, 3)
-        )
+        self.tail = nn.Sequential(nn.Conv2d(width, 4 * width, 3, padding=1), nn.PixelShuffle(2), nn.Conv2d(width, 3, 3))
 
     def forward(self, x):
         h = x = self.stem(x)
@@ -307,10 +293,7 @@ def segmenter():
 def diffusion_unet():
     from diffusers import UNet2DModel
 
-    blocks = {
-        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-    }
+    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     return UNet2DModel(16, block_out_channels=(32, 64), **blocks)
 
 
