@@ -28,7 +28,7 @@ def weight_groups(recipe: Recipe) -> list[dict[str, Any]]:
         )
     return [
         {
-            "match": role.replace("#", "*") if len(members) > 1 else members[0][0].name,
+            "name": _name(role, [weight.name for weight, _, _ in members]),
             "parameters": [weight.name for weight, _, _ in members],
             "reason": reason,
             "std_now": median(weight.std for weight, _, _ in members),
@@ -38,3 +38,9 @@ def weight_groups(recipe: Recipe) -> list[dict[str, Any]]:
         }
         for (role, _, _, reason, _, change), members in groups.items()
     ]
+
+
+def _name(role: str, names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} to {names[-1]}" if role.count(".") == 1 and role.startswith("#") else role.replace("#", "*")

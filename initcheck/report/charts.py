@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from initcheck.report.comparison import Runs
 from initcheck.report.depth import over_depth
 from initcheck.report.words import printable
+from initcheck.rules.base import RANK
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -38,7 +39,7 @@ def charts(runs: Runs) -> list[str]:
 
 def _depth(runs: Runs) -> Figure:
     figure, signal, gradient = _pair(
-        "Signal: std of each layer's output", "Gradient: norm at each layer's output", "layer, in call order"
+        "Signal: std of each layer's output", "Gradient: norm at each layer's output", "position in call order"
     )
     for number, (label, report) in enumerate(runs):
         assert report.structure is not None
@@ -61,9 +62,9 @@ def _depth(runs: Runs) -> Figure:
                     label="other layers",
                     rasterized=len(layers) > 500,
                 )
-    last = runs[-1][1]
-    assert last.structure is not None
-    depth, limits = over_depth(last.structure), last.thresholds
+    best = min((report for _, report in runs), key=lambda report: RANK.get(report.verdict, 0))
+    assert best.structure is not None
+    depth, limits = over_depth(best.structure), best.thresholds
     _limits(signal, depth.stds[:1], limits.activation_band, limits.activation_drift, "first")
     _limits(gradient, depth.gradients[-1:], limits.gradient_band, limits.gradient_flow, "last")
     return _finished(figure)
@@ -88,7 +89,7 @@ def _steps(runs: Runs) -> Figure:
 
 def _pair(left: str, right: str, across: str) -> tuple[Figure, Axes, Axes]:
     figure = Figure(figsize=(11, 4))
-    figure.subplots_adjust(left=0.06, right=0.98, top=0.92, bottom=0.28, wspace=0.16)
+    figure.subplots_adjust(left=0.07, right=0.98, top=0.92, bottom=0.28, wspace=0.16)
     first, second = figure.subplots(1, 2)
     for axes, title in ((first, left), (second, right)):
         axes.set(title=title, xlabel=across)
@@ -121,8 +122,12 @@ def _powers(values: Sequence[float]) -> np.ndarray:
 def _finished(figure: Figure, linear: Axes | None = None) -> Figure:
     for axes in figure.axes:
         if axes is not linear:
-            axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            low, high = axes.get_ylim()
+            axes.set_ylim(math.floor(low), math.ceil(high))
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
             axes.yaxis.set_major_formatter(lambda power, _: f"1e{power:.0f}" if round(power) else "1")
+        else:
+            axes.yaxis.set_major_formatter("{x:.3g}")
         if axes.get_legend_handles_labels()[1]:
             axes.legend(loc="upper left", bbox_to_anchor=(0, -0.18), ncols=3, fontsize=9, borderaxespad=0)
     return figure

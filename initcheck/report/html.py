@@ -22,13 +22,13 @@ _COLUMNS = (
     "mean",
     "std",
     "skew",
-    "kurtosis",
+    "kurt.",
     "zeros",
-    "saturated",
+    "sat.",
     "activations",
-    "gradient",
+    "grad",
     "gradients",
-    "weight gradient",
+    "w.grad",
 )
 
 

@@ -43,7 +43,7 @@ def recipe_lines(recipe: Recipe, written: list[str]) -> list[Text]:
 def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
     rows = [
         (
-            group["match"],
+            group["name"],
             str(len(group["parameters"])),
             group["reason"],
             figure(group["std_now"]),

@@ -54,7 +54,7 @@ def suggestion_lines(data: dict[str, Any]) -> list[Text]:
         "why": data["why"],
         "bias": data["bias"],
         "norm": data["norm"],
-        "deep": data["deep"] and f"In a deep plain stack: {data['deep']}",
+        "if deep": data["deep"],
     }
     lines = [
         Text(f"{data['layer'] or data['activation']}: {titles.get(data['scheme'], data['scheme'])}", "bold"),
