@@ -14,10 +14,12 @@ KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_
 SIZES = {"1.1b": (2048, 5632, 22, 32, 4), "7b": (4096, 11008, 32, 32, 32)}
 BARE = """
 import json, sys, torch, transformers
+from initcheck.probe.half import WideProducts
 config = transformers.LlamaConfig(**json.loads(sys.argv[1]))
 model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 ids = torch.randint(32000, (2, 32))
-model(ids, labels=ids).loss.backward()
+with WideProducts():  # as in the check; on some CPUs the pass takes many minutes without it
+    model(ids, labels=ids).loss.backward()
 """
 
 

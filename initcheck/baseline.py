@@ -18,10 +18,11 @@ class _Entry(BaseModel):
     mean: float | None
     std: float | None
     kurtosis: float | None = None
+    activation: str | None = None
 
     def stored(self) -> Stored:
         mean, std = (math.nan if value is None else value for value in (self.mean, self.std))
-        return Stored(self.name, self.shape, mean, std, self.kurtosis or 0.0)
+        return Stored(self.name, self.shape, mean, std, self.kurtosis or 0.0, self.activation)
 
 
 class _Report(BaseModel):
@@ -51,7 +52,7 @@ def read_baseline(path: str | os.PathLike[str], spec: str | None) -> Baseline:
     except (OSError, ValueError, RecursionError) as error:
         raise InitcheckError(f"cannot read the baseline {path}: {getattr(error, 'strerror', error)}") from error
     if len(reports) > 1:
-        reports = [report for report in reports if Path(report.spec or "") == Path(spec or "")]
+        reports = [report for report in reports if Path(report.spec or "").resolve() == Path(spec or "").resolve()]
     if not reports:
         raise InitcheckError(f"the baseline {path} holds no report for {spec or 'this model'}")
     if reports[0].error:

@@ -139,7 +139,7 @@ def suggest(
 
         found = suggestion(activation, layer, fan_in, fan_out, slope)
         if format == "json":
-            print(json.dumps(found))
+            output.emit(json.dumps(found) + "\n")
         else:
             output.show(suggestion_lines(found), colour)
 
@@ -212,9 +212,10 @@ def explain(rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colo
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of specs, for an editor's completion."""
+    from initcheck.commands.output import emit
     from initcheck.spec.schema import Spec
 
-    print(json.dumps(Spec.model_json_schema(), indent=1))
+    emit(json.dumps(Spec.model_json_schema(), indent=1) + "\n")
 
 
 def _session(
@@ -242,7 +243,7 @@ def _reporting(verbose: bool) -> Iterator[None]:
     """Any error ends in one message and exit code 2."""
     try:
         yield
-    except (typer.Exit, BrokenPipeError):
+    except typer.Exit:
         raise
     except (Exception, SystemExit) as error:
         import traceback

@@ -52,11 +52,11 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
     groups: dict[_Group, list[Hit]] = {}
     skipped: dict[str, str] = {}
     used: set[int] = set()
-    begins: dict[str, int] = {}  # root cause: the first layer where it shows
+    begins: dict[tuple[str, bool], int] = {}  # a root cause and whether it is mild: the first layer where it shows
     applied = [rule for rule in RULES.values() if rule.applies(model)]
     for rule in applied:
         own = [(number, ignore) for number, ignore in enumerate(ignores) if ignore.rule == rule.name]
-        causes = [(name, at) for name, at in begins.items() if rule.name in RULES[name].explains]
+        causes = [(name, mild, at) for (name, mild), at in begins.items() if rule.name in RULES[name].explains]
         try:
             hits = list(rule.check(model, limits))
         except Skipped as reason:
@@ -65,9 +65,9 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
         for hit, ignored in (part for whole in hits for part in _split(whole, own, used)):
             counts = hit.severity != "note" and ignored is None
             # An ignored finding explains nothing, so what it would have hidden stands on its own.
-            cause = next((name for name, at in causes if rule.anywhere or at <= hit.at), None) if counts else None
+            cause = _cause_of(hit, causes, anywhere=rule.anywhere) if counts else None
             if counts and cause is None:
-                begins[rule.name] = min(hit.at, begins.get(rule.name, hit.at))
+                begins[rule.name, hit.mild] = min(hit.at, begins.get((rule.name, hit.mild), hit.at))
             groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
     findings = [_merged(group, hits) for group, hits in groups.items()]
@@ -77,6 +77,13 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
 
 def verdict(findings: Iterable[Finding]) -> str:
     return ("pass", "warn", "fail")[max((RANK[finding.severity] for finding in findings), default=0)]
+
+
+def _cause_of(hit: Hit, causes: list[tuple[str, bool, int]], *, anywhere: bool) -> str | None:
+    for name, mild, at in () if hit.alone else causes:
+        if (anywhere or at <= hit.at) and not (mild and hit.severity == "fail"):
+            return name
+    return None
 
 
 def _split(hit: Hit, ignores: list[tuple[int, Ignore]], used: set[int]) -> Iterable[tuple[Hit, str | None]]:

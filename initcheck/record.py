@@ -51,6 +51,7 @@ class Traits(NamedTuple):
 
     activation: str | None = None
     slope: float = 0.0  # of a leaky activation
+    convolves: bool = False
     epsilon: float = 0.0  # of a norm
     over_batch: bool = False  # a norm that takes its statistics from the batch
     rate: float = 0.0  # of dropout
@@ -217,6 +218,7 @@ class Stored(NamedTuple):
     mean: float
     std: float
     kurtosis: float = 0.0
+    activation: str | None = None
 
 
 class Baseline(NamedTuple):
@@ -236,6 +238,7 @@ class Record:
     seed: int
     device: str
     build: Build
+    varied_batch: bool = True
     gates: tuple[str, ...] = ()
     unfilled: Mapping[str, bool] = field(default_factory=dict)  # name: whether the pass read it
     unregistered: tuple[str, ...] = ()

@@ -213,6 +213,12 @@ class Structure:
         return [p for p in self.matrices if not p.pretrained and p.name not in self.record.unfilled]
 
     @cached_property
+    def fresh_tables(self) -> list[Parameter]:
+        """Embeddings that train."""
+        tables = [p for p in self.parameters.values() if p.use.job == "embedding" and p.use.layer is not None]
+        return [p for p in tables if p.trainable and not p.pretrained and p.name not in self.record.unfilled]
+
+    @cached_property
     def peers(self) -> dict[str, list[Parameter]]:
         """For each matrix, those of the same shape and role in every block, itself included."""
         groups = defaultdict(list)

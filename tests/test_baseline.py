@@ -31,8 +31,16 @@ def test_a_change_of_distribution_or_of_signal_alone_fails(cli, run_json):
     spec = CONFIGS / "mlp.yaml"
     cli("run", spec, "-o", "base.json")
     assert "kurtosis" in drift(run_json(spec, "--baseline", "base.json", "--set", "init=he_uniform"))[0]["message"]
-    moved = run_json(spec, "--baseline", "base.json", "--set", "model.layers.1.layers.1={LeakyReLU: 3}")
-    assert drift(moved)[0]["where"][0] == "2"
+    moved = run_json(spec, "--baseline", "base.json", "--set", "input.std=4")
+    assert drift(moved)[0]["where"] == ["input"]
+
+
+def test_another_activation_fails(cli, run_json, write):
+    cli("run", write("m.yaml", LAYERS), "-o", "base.json")
+    assert (
+        "is tanh, and was relu"
+        in drift(run_json("m.yaml", "--baseline", "base.json", "--set", "model.layers.1=Tanh"))[0]["message"]
+    )
 
 
 def test_added_and_removed_parameters_are_listed(cli, run_json, write):

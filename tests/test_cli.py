@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -156,7 +157,32 @@ def test_no_output_replaces_an_input(cli, write):
         ["run", spec, "--write-spec", spec],
     ):
         assert cli(*arguments).exit_code == 2
+    for arguments in (
+        ["run", "net:build", "--input", 4, "-o", "net.py"],
+        ["run", "-o", spec, GOOD],
+        ["fix", GOOD, "-o", "net.py"],
+    ):
+        assert cli(*arguments).exit_code == 2
     assert Path(spec).read_text() == text
+    assert "def build" in Path("net.py").read_text()
+
+
+def test_the_printed_repair_command_works(cli, write):
+    write(
+        "net.py", "from torch import nn\ndef build(): return nn.Sequential(nn.Linear(4, 9), nn.ReLU(), nn.Linear(9, 3))"
+    )
+    text = cli("run", "net.py:build", "--input", 4, "--loss", "cross_entropy", "--set", "init=zeros").stdout
+    _, *arguments = shlex.split(text.partition("repair:")[2].replace("\\\n", ""))
+    assert "before           fail" in cli(*arguments).stdout
+    assert cli("run", "fixed.yaml").exit_code == 0
+
+
+def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_file():
+    command = [sys.executable, "-m", "initcheck", "run", GOOD, "-o", "report.json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as running:
+        running.stdout.close()
+    assert running.returncode == 0
+    assert json.loads(Path("report.json").read_text())["verdict"] == "pass"
 
 
 def test_annotations_point_at_the_line_that_made_the_layer(cli, write):

@@ -38,6 +38,20 @@ def test_a_real_batch_from_anywhere(run_json, write, source):
     assert report["loss"]["value"] == pytest.approx(F.cross_entropy(initcheck.build("m.yaml")(inputs), targets).item())
 
 
+def test_a_sorted_data_set_is_sampled(run_json, write):
+    np.savez("b.npz", x_train=np.random.randn(1000, 16), y_train=np.repeat(np.arange(4), 250), names=np.array(["a"]))
+    report = run_json(write("m.yaml", SPEC), "--data", "b.npz")
+    assert (report["batch"]["size"], report["loss"]["expected"], report["verdict"]) == (64, math.log(4), "pass")
+
+
+def test_a_checkpoint_with_more_blocks_is_an_error(cli, write):
+    spec = write("m.yaml", "model: {layers: [{repeat: 4, layers: [{residual: [{Linear: 8}]}]}]}\ninput: {shape: [8]}")
+    torch.save(initcheck.build(spec).state_dict(), "deep.pt")
+    shallow = ("run", spec, "--checkpoint", "deep.pt", "--set", "model.layers.0.repeat=3")
+    assert "has no 3.branch.0.weight" in cli(*shallow).stderr
+    assert cli(*shallow, "--set", "model.fresh=3.*").exit_code == 0
+
+
 def test_check_takes_a_loader():
     model, inputs, targets = mlp(), torch.randn(64, 64), torch.randint(10, (64,))
     report = check(model, DataLoader(TensorDataset(inputs, targets), 32))

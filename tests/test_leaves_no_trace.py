@@ -19,6 +19,10 @@ def restless(fail=False):
         m.calls += 1
         m.count = m.count + 1
         m.scale.data.mul_(1.5)
+        nn.init.uniform_(m.scale, 1, 1.1)
+        m.seen.add_(1)
+        m.made = nn.Identity()
+        m.body[0].bias.requires_grad_(False)
         ids += 0
         x = m.body(m.embed(ids)) * m.scale * (1 + 0.01 * random.random() + 0.01 * np.random.rand())
         if fail:
@@ -28,6 +32,7 @@ def restless(fail=False):
     body = edited(mlp(norm=nn.BatchNorm1d), "9.weight", nn.init.zeros_).insert(9, nn.Dropout(0.1))
     nn.utils.parametrizations.spectral_norm(body[0])
     model = Net(forward, embed=nn.Embedding(20, 64, max_norm=1), body=body, scale=nn.Parameter(torch.ones(10)), calls=0)
+    model.seen = torch.zeros(())
     model.register_buffer("count", torch.zeros(()))
     return model
 
@@ -37,7 +42,7 @@ def everything(model):
     hooks += [len(p._post_accumulate_grad_hooks or ()) + len(p._backward_hooks or ()) for p in model.parameters()]
     grads = [(id(p.grad), p.requires_grad) for p in model.parameters()]
     chance = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
-    return hooks, grads, [m.training for m in model.modules()], model.calls, chance, gc.isenabled()
+    return hooks, grads, [m.training for m in model.modules()], model.calls, model.seen.item(), chance, gc.isenabled()
 
 
 @pytest.mark.parametrize("steps", [0, 3])
@@ -65,6 +70,20 @@ def test_inputs_and_a_loss_with_parameters_are_untouched():
     assert torch.equal(inputs, before)
     assert inputs.grad is None
     assert scale.grad is None
+
+
+def test_a_network_inside_the_loss_keeps_its_statistics():
+    before = snapshot(critic := nn.BatchNorm1d(10))
+    check(mlp(), loss=lambda out, _: critic(out).abs().mean())
+    assert same(snapshot(critic), before)
+
+
+def test_a_pending_graph_survives_the_opening_of_a_gate():
+    model = edited(mlp(), "6.weight", nn.init.zeros_)
+    loss = model(torch.randn(4, 64)).sum()
+    check(model)
+    loss.backward()
+    assert model[6].weight.grad.any()
 
 
 def test_building_restores_the_deterministic_switch():

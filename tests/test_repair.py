@@ -98,6 +98,24 @@ def test_a_file_that_fix_did_not_write_is_kept(cli, write):
     assert not Path("fixed.yaml").exists()
 
 
+def test_its_own_code_is_replaced_only_until_it_is_edited(cli):
+    arguments = ("fix", CONFIGS / "broken_zeros.yaml", "-o", "fixed.yaml")
+    assert [cli(*arguments).exit_code for _ in range(2)] == [0, 0]
+    Path("fixed_init.py").write_text(Path("fixed_init.py").read_text().replace("0.5", "0.4"))
+    assert cli(*arguments).exit_code == 2
+
+
+def test_the_code_takes_a_wrapped_model():
+    recipe, namespace = fix(repaired := mlp(scale=0)), {}
+    exec(recipe.to_python(), namespace)
+    namespace["initialize"](nn.DataParallel(model := mlp(scale=0)))
+    assert same(snapshot(model), snapshot(repaired))
+
+
+def test_steps_in_float16_use_float32_copies():
+    assert check(mlp().half(), torch.randn(48, 64).half(), steps=5).verdict == "pass"
+
+
 @pytest.mark.parametrize("build", [mlp, resnet, lambda: lora(1), lambda: mlp().append(nn.Softmax(-1))])
 def test_a_model_with_nothing_to_repair_stays_bit_for_bit(build):
     before = snapshot(model := build())

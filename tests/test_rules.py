@@ -89,6 +89,28 @@ def with_buffer(dtype, use):
     return model
 
 
+def through_einsum():
+    weight = nn.Parameter(torch.full((64, 4, 16), 0.02))
+    return Net(lambda m, x: m.rest(torch.einsum("bi,ihd->bhd", x, m.w).flatten(1).relu()), w=weight, rest=mlp())
+
+
+def noisy():
+    def forward(m, x):
+        return m.rest(F.linear(x, m.mean + m.sigma * torch.randn(64, 64)).relu())
+
+    mean, sigma = he(nn.Linear(64, 64)).weight, nn.Parameter(torch.full((64, 64), 0.017))
+    return Net(forward, mean=mean, sigma=sigma, rest=mlp())
+
+
+def bag_of_words():
+    model = Net(lambda m, ids: m.head(m.embed(ids).mean(1)), embed=nn.Embedding(100, 64), head=nn.Linear(64, 10))
+    return edited(model, "embed.weight", lambda w: w.uniform_(-0.005, 0.005))
+
+
+def scaled_parameter():
+    return Net(lambda m, x: m.rest((x @ m.w).relu()), w=nn.Parameter(torch.randn(64, 64)) * 0.18, rest=mlp())
+
+
 # rule, severity, the place to blame, a function that builds the model, options
 FAULTS = [
     ("uninitialized", "fail", "2.weight", unfilled, {}),
@@ -109,6 +131,19 @@ FAULTS = [
     ),
     ("symmetry", "fail", "0.weight", lambda: mlp(scale=0), {}),
     ("symmetry", "warn", "2.weight", lambda: edited(mlp(), "2.weight", lambda w: w[32:].copy_(w[:32])), {}),
+    ("symmetry", "fail", "w", through_einsum, {}),
+    (
+        "symmetry",
+        "fail",
+        "0.self_attn.in_proj_weight",
+        lambda: zero(encoder(), "0.self_attn.in_proj_weight"),
+        SEQUENCES,
+    ),
+    ("symmetry", "fail", "0.weight", lambda: edited(tied(0.02), "0.weight", lambda w: w.copy_(w[0].clone())), TOKENS),
+    ("unregistered-parameter", "fail", "w", scaled_parameter, {}),
+    ("unregistered-parameter", "fail", "1", lambda: mlp().insert(1, Net(lambda _, x: nn.Linear(64, 64)(x))), {}),
+    ("squashed-logits", "warn", "6", mlp, {"loss": F.nll_loss, "targets": torch.arange(48) % 10}),
+    ("zero-gradient", "fail", None, lambda: default_stack(4).insert(4, Net(lambda _, x: x.detach())), {}),
     ("tied-embedding", "fail", "0.weight", lambda: tied(1), TOKENS),
     ("norm-gain", "fail", "4.weight", lambda: zero(mlp(norm=nn.LayerNorm), "4.weight"), {}),
     ("weight-mean", "warn", "2.branch.1.weight", lambda: edited(resnet(), "2.branch.1.weight", torch.abs_), {}),
@@ -247,13 +282,15 @@ def layer_scale():
 
 
 def scratch(buffer, x):
-    return x + buffer.copy_(x.detach().mean(0))
+    return x + buffer.copy_(torch.linspace(-0.1, 0.1, 64))
 
 
 HEALTHY = {
     "he relu": (mlp, {}),
     "residual": (lambda: resnet(12), {}),
     "transformer": (encoder, SEQUENCES),
+    "noisy weights": (noisy, {}),
+    "small table, pooled": (bag_of_words, TOKENS),
     "zero head": (lambda: zero(mlp(), "6.weight"), {}),
     "nested gates": (lambda: zero(resnet(2), "1.branch.3.weight", "2.branch.3.weight", "4.weight"), {}),
     "lora": (lambda: lora(1), {}),

@@ -54,6 +54,7 @@ def test_the_stored_json_schema_is_current(cli):
         (LAYERS + "init:\n  - match: *.weight", "quotes"),
         (LAYERS + "loss: crosentropy", "Did you mean 'cross_entropy'?"),
         (LAYERS + "batch: 0", "batch"),
+        (LAYERS + "init: {scheme: normal, std: yes}", "true or false"),
         (LAYERS + "batch: 1000000000000", "out of memory"),
         (LAYERS + "thresholds: {gradient_flow: .nan}", "finite"),
         (LAYERS + "ignore: [{rule: dead-rleu, reason: x}]", "Did you mean 'dead-relu'?"),
@@ -88,7 +89,7 @@ def test_a_bad_spec_gets_one_message(cli, write, text, message):
     result = cli("run", write("bad.yaml", text))
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
-    assert len(result.stderr.splitlines()) == 1
+    assert sum(not line.startswith("[") for line in result.stderr.splitlines()) == 1  # the others are progress
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_a_factory_that_gives_no_model(cli, write, body, message):
 def test_typed_and_saved_forms_mean_the_same(run_json, write):
     clean = LAYERS + "init: [he, {match: '2.*', scheme: normal, std: 0.001}]\nloss: cross_entropy\n"
     typed = (
-        "model: {layers: [{linear: [16, 32]}, relu, {nn.Linear: {out_features: 4}}]}\ninput: {shape: 16}\n"
+        "model: {layers: [{linear: [16, 3.2e1]}, relu, {nn.Linear: {out_features: 4}}]}\ninput: {shape: 16}\n"
         "init: [Kaiming_Normal, {match: '2.*', scheme: normal, std: 1e-3}]\nloss: CrossEntropyLoss\n"
     )
     expected = run_json(write("m.yaml", clean))
@@ -119,7 +120,7 @@ def test_typed_and_saved_forms_mean_the_same(run_json, write):
 def test_exponents_are_numbers_inside_args(run_json, write):
     write("net.py", NET)
     assert run_json(
-        write("m.yaml", FACTORY), "--set", "model.args={eps: 1e-5, big: 2E3}", "--set", "model.args.width=20"
+        write("m.yaml", FACTORY), "--set", "model.args={eps: 1e-5, big: 2E3, less: -.5}", "--set", "model.args.width=20"
     )["parameters"][0]["shape"] == [20, 4]
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from initcheck.probe import moments
+from initcheck.probe.half import WideProducts
 
 
 def reference(model, inputs, targets):
@@ -156,6 +157,16 @@ def test_fused_attention_focus_matches_its_probabilities():
     weights = model[0].self_attn(normed, normed, normed, average_attn_weights=False)[1]
     focus = next(layer.traits.focus for layer in check(model, inputs).structure.layers if layer.role == "attention")
     assert focus == pytest.approx(weights.amax(-1).mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [8, 40_000])
+def test_half_products_in_float32_are_rounded_once(outputs):
+    layer, inputs = nn.Linear(100, outputs, dtype=torch.bfloat16), torch.randn(16, 100).bfloat16()
+    with WideProducts():
+        (output := layer(inputs)).sum().backward()
+    exact = F.linear(inputs.double(), layer.weight.double(), layer.bias.double())
+    assert torch.allclose(output.double(), exact, rtol=2**-8, atol=1e-5)
+    assert torch.allclose(layer.weight.grad.double(), inputs.double().sum(0).expand(outputs, -1), rtol=2**-8, atol=1e-5)
 
 
 def test_large_gradients_are_freed_as_they_arrive():

@@ -10,11 +10,12 @@ from initcheck.errors import InitcheckError
 from initcheck.examine import Case
 from initcheck.repair import repair
 from initcheck.repair.groups import weight_groups
-from initcheck.repair.recipe import CODE_HEADER, python_source
+from initcheck.repair.recipe import is_unedited, python_source
 from initcheck.report import data
 from initcheck.report.repair import group_lines, recipe_lines
 from initcheck.schemes.apply import make_plan
 from initcheck.spec import yaml_text
+from initcheck.spec.load import load
 from initcheck.spec.schema import InitRule
 
 
@@ -24,11 +25,13 @@ def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, 
     display.check(inputs)
     for file in (spec_file, code_file):
         output.check_writable(file, inputs)
+    if spec_file.is_file() and spec_file.stat().st_size and not _is_spec(spec_file):
+        raise InitcheckError(f"will not overwrite {spec_file}, which is no spec. Name another file.")
     if len({file.resolve() for file in (spec_file, code_file, display.file) if file}) < 2 + bool(display.file):
         raise InitcheckError("the spec, the code and the report each need a file of their own")
-    if code_file.is_file() and not code_file.read_bytes().startswith(CODE_HEADER.encode()):
+    if code_file.is_file() and not is_unedited(code_file.read_text("utf-8", "replace")):
         raise InitcheckError(
-            f"will not overwrite {code_file}, which initcheck did not write. Name another with --code."
+            f"will not overwrite {code_file}, which is not as initcheck wrote it. Name another with --code."
         )
     with session.built(session.load(target)) as (case, source):
         recipe = repair(case)
@@ -49,6 +52,13 @@ def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, 
     lines = recipe_lines(recipe, [str(spec_file), str(code_file)])
     present_runs([("before", before), ("after", after)], lines, data.to_line(summary), display)
     return after.exit_code(strict=display.strict)
+
+
+def _is_spec(file: Path) -> bool:
+    try:
+        return load(file).file is not None
+    except InitcheckError:
+        return False
 
 
 def _still_counts(case: Case, rule: InitRule, repaired: dict) -> bool:

@@ -24,14 +24,21 @@ def show(lines: Iterable[Text], colour: str = "auto", *, error: bool = False) ->
     for line in lines:
         line.rstrip()
     if console.color_system and not console.no_color:
-        console.print(Text("\n").join(lines), soft_wrap=True)
+        with console.capture() as captured:
+            console.print(Text("\n").join(lines), soft_wrap=True)
+        emit(captured.get(), error=error)
     else:
-        print("\n".join(line.plain for line in lines), file=console.file, flush=True)
+        emit("".join(f"{line.plain}\n" for line in lines), error=error)
 
 
-def emit(text: str) -> None:
-    sys.stdout.write(text)
-    sys.stdout.flush()
+def emit(text: str, *, error: bool = False) -> None:
+    """A reader that has gone, as `head` does, changes neither the exit code nor the files written."""
+    stream = sys.stderr if error else sys.stdout
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def check_writable(path: Path, inputs: Iterable[Path | str | None]) -> None:

@@ -18,6 +18,7 @@ from initcheck.report.text import report_lines, summary_lines
 from initcheck.spec import yaml_text
 from initcheck.spec.load import Source
 
+_NEVER_REPORTS = (".py", ".yaml", ".yml", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz", ".npy")
 _BY_SUFFIX = {".json": "json", ".jsonl": "json", ".xml": "junit", ".html": "html"}
 
 
@@ -37,6 +38,7 @@ class Display:
     verbose: bool = False
     quiet: bool = False
     strict: bool = False
+    flags: tuple[str, ...] = ()  # what `fix` needs to see the same model
 
     @property
     def kind(self) -> str:
@@ -45,6 +47,8 @@ class Display:
     def check(self, inputs: Iterable[Path | str | None]) -> None:
         if self.file:
             output.check_writable(self.file, inputs)
+            if self.file.is_file() and (self.file.suffix in _NEVER_REPORTS or self.file.name == "config.json"):
+                raise InitcheckError(f"will not overwrite {self.file} with a report. Name another file.")
         if self.kind == "html":
             import matplotlib  # noqa: F401 (its absence should show before the work)
 
@@ -53,15 +57,17 @@ def run(targets: Sequence[str], session: Session, checks: Checks, display: Displ
     display.check(
         [checks.baseline, *(file for target in targets for file in session.files(target))] if display.file else []
     )
-    if checks.write_spec and (len(targets) > 1 or checks.write_spec.exists()):
-        raise InitcheckError(
-            f"--write-spec takes one model and a new file, and {checks.write_spec} would be overwritten"
-        )
+    if checks.write_spec and len(targets) > 1:
+        raise InitcheckError("--write-spec takes one model")
+    if checks.write_spec and (checks.write_spec.exists() or checks.write_spec == display.file):
+        raise InitcheckError(f"--write-spec needs a new file of its own, and {checks.write_spec} is taken")
+    display = replace(display, flags=session.as_flags())
     return present((check_target(target, session, checks) for target in targets), len(targets), display)
 
 
 def check_target(target: str, session: Session, checks: Checks) -> Report:
     """With several seeds, the report is of the first seed that has the worst verdict."""
+    seed = None
     try:
         source = session.load(target)
         check_ignores(source.spec.ignore)
@@ -72,7 +78,8 @@ def check_target(target: str, session: Session, checks: Checks) -> Report:
             runs.append(SeedRun(seed, report.findings))
             worst = max(worst, report, key=lambda each: ("pass", "warn", "fail").index(each.verdict))
     except (Exception, SystemExit) as error:
-        return session.failure(target, error)
+        failed = session.failure(target, error)
+        return failed if seed is None else replace(failed, error=f"with seed {seed}: {failed.error}")
     return replace(worst, seeds=tuple(runs)) if checks.seeds > 1 else worst
 
 
@@ -102,7 +109,10 @@ def present(arriving: Iterable[Report], count: int, display: Display) -> int:
             output.emit(_rendered([report], display))
         elif on_stdout == "text" and report.error is None:
             gap = [Text()] if reports and not display.quiet else []
-            output.show([*gap, *report_lines(report, verbose=display.verbose, quiet=display.quiet)], display.colour)
+            output.show(
+                [*gap, *report_lines(report, verbose=display.verbose, quiet=display.quiet, flags=display.flags)],
+                display.colour,
+            )
         reports.append(report)
     if on_stdout == "text" and count > 1:
         output.show([Text(), *summary_lines(reports)], display.colour)

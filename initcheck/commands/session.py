@@ -17,6 +17,7 @@ from initcheck.errors import InitcheckError, describe
 from initcheck.report.report import Report
 from initcheck.spec.imports import user_code
 from initcheck.spec.load import Source, load
+from initcheck.spec.yaml_text import inline
 
 if TYPE_CHECKING:
     from initcheck.spec.build import Built
@@ -32,6 +33,9 @@ class Session:
 
     def load(self, target: str) -> Source:
         return load(target, self.changes)
+
+    def as_flags(self) -> tuple[str, ...]:
+        return tuple(part for key, value in self.changes.items() for part in ("--set", f"{key}={inline(value)}"))
 
     def files(self, target: str) -> list[Path]:
         """The files that a target reads, as far as its spec says."""

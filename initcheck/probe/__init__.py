@@ -53,6 +53,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         task.seed,
         str(anatomy.device),
         build,
+        varied_batch=task.varied,
         gates=gates,
         unfilled=unfilled,
         unregistered=first.unregistered,

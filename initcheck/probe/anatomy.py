@@ -64,7 +64,7 @@ class Anatomy:
         """The plain attribute that holds a parameter which the model does not register."""
         for name, module in self.modules.items():
             for attribute, value in vars(module).items():
-                if attribute not in ("_modules", "_parameters") and _holds(value, stranger, depth=3):
+                if attribute not in ("_modules", "_parameters") and holds(value, stranger):
                     return f"{name}.{attribute}".lstrip(".")
         return None
 
@@ -89,10 +89,10 @@ def _own(prefix: str, members: dict) -> Iterator[tuple[str, Tensor]]:
             yield (f"{prefix}.{name}" if prefix else name), tensor
 
 
-def _holds(value: object, tensor: Tensor, depth: int) -> bool:
+def holds(value: object, tensor: Tensor, depth: int = 3) -> bool:
     if isinstance(value, nn.Module):
         return any(parameter is tensor for parameter in value.parameters())
     if depth and isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value
-        return any(_holds(part, tensor, depth - 1) for part in parts)
+        return any(holds(part, tensor, depth - 1) for part in parts)
     return value is tensor

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from initcheck.probe import moments
@@ -20,7 +19,7 @@ def calibrate(model: nn.Module, task: Task, sizes: Mapping[str, float]) -> dict[
 
     def rescale(name: str, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
         if name not in factors:
-            rms = math.hypot(*moments.fetch([moments.mean_and_std(output)])[0])
+            rms = math.hypot(*moments.fetch([moments.mean_and_std(moments.real(output))])[0])
             factors[name] = float(f"{sizes[name] / rms:.3g}") if 0 < rms < math.inf else 1.0
         return output * factors[name]
 
@@ -29,7 +28,6 @@ def calibrate(model: nn.Module, task: Task, sizes: Mapping[str, float]) -> dict[
         with (
             preserved(list(anatomy.modules.values()), train=task.train),
             seeded(task.seed, anatomy.device),
-            torch.no_grad(),
             task.precision(anatomy.device),
         ):
             task.copied_to(anatomy.device).forward(anatomy.model)

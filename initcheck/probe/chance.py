@@ -68,6 +68,8 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, ignored: int, task
         chi_square = ((counts - even) ** 2 / even).sum().item()
         if chi_square < classes + _EVIDENCE * math.sqrt(2 * classes) + _EVIDENCE**2 / 2:
             return loss
+        if counts.count_nonzero() < 2:  # sorted data, not a prior
+            return loss
         prior = counts / counts.sum()
     predicted = scores.float().softmax(axis).movedim(axis, -1).reshape(-1, classes).mean(0)
     return _with_prior(loss, prior, predicted.cpu())

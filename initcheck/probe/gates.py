@@ -26,6 +26,7 @@ def gates_opened(
 ) -> Iterator[tuple[Pass, tuple[str, ...]]]:
     closed = [p for p in parameters.values() if _is_closed(p, start)]
     opened: list[Parameter] = []
+    # Writes go through `.data`, so that a graph which the caller still holds stays valid.
     seen = start
     try:
         for _ in range(_MOST_NESTED):
@@ -35,7 +36,7 @@ def gates_opened(
             for gate in ready:
                 opened.append(gate)
                 closed.remove(gate)
-                write(anatomy.parameters[gate.name], _nudged(gate))
+                write(anatomy.parameters[gate.name].data, _nudged(gate))
             seen = look()
         yield seen, tuple(gate.name for gate in opened)
     finally:
@@ -52,7 +53,8 @@ def _is_closed(parameter: Parameter, start: Pass) -> bool:
         layer = start.layers[position]
         given = 1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
         return not layer.signal > 2 * _NEAR_ZERO * given
-    return parameter.mean == 0 and (job == "matrix" or (job == "other" and 0 in start.grad_norms.values()))
+    blocks = job in ("other", "embedding") and 0 in start.grad_norms.values()
+    return parameter.mean == 0 and (job == "matrix" or blocks)
 
 
 def _nudged(gate: Parameter) -> torch.Tensor:

@@ -17,6 +17,7 @@ from initcheck.probe.task import Task, main_output, select
 from initcheck.record import Leak
 
 _RESHAPES = "reshapes where it should transpose"
+_POOLS = "pools over the batch"
 _ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
 
 
@@ -35,6 +36,8 @@ def mixes_samples(call: Call, batch: int) -> str | None:
         axis = call.argument(1, "dim")
         if isinstance(axis, int) and shape[axis % len(shape)] == batch:
             return f"takes a {op} across the batch"
+    if op in ("mean", "sum") and shape[0] == batch and len(shape) > 1 and call.argument(1, "dim") == 0:
+        return _POOLS
     if op in ops.RESHAPES and batch in shape and batch in call.output.shape:
         before, after = shape, call.output.shape
         if math.prod(before[: before.index(batch)]) != math.prod(after[: after.index(batch)]):
@@ -60,20 +63,20 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, str]]) 
     rounding = torch.finfo(task.autocast or together.dtype).eps
     if not change > max(1e-3, 10 * rounding):
         return None
-    # A (time, batch) input gives a (time, batch) output, and looks just like a leak.
+    # Axis 0 of a given batch may be time or a graph's nodes. It is not, if the model pools another axis away.
     first = task.inputs[0]
-    time_first_fits = first.ndim > 1 and together.ndim > 2 and together.shape[:2] == first.shape[:2]
-    module, how = min(suspects, key=lambda suspect: suspect[1] == _RESHAPES)  # the most often innocent
-    return Leak(module, how, change, certain=task.batch_axis == 0 or not time_first_fits)
+    pools_sequence = first.ndim > 1 + first.is_floating_point() and together.ndim == 2
+    module, how = min(suspects, key=lambda suspect: suspect[1] in (_RESHAPES, _POOLS))  # the most often innocent
+    return Leak(module, how, change, certain=how != _POOLS and (task.batch_axis == 0 or pools_sequence))
 
 
 def _output(anatomy: Anatomy, task: Task) -> Tensor:
     modules = list(anatomy.modules.values())
-    with preserved(modules, train=False), seeded(task.seed, anatomy.device), torch.no_grad():
+    with preserved(modules, train=False), seeded(task.seed, anatomy.device):
         for module in modules:
             module.training = False
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 module.forward = nn.Identity().forward  # type: ignore[method-assign]
         with task.precision(anatomy.device):
             result = task.forward(anatomy.model)
-        return main_output(result if task.output is None else select(result, task.output))
+        return main_output(result if task.output is None else select(result, task.output)).detach()

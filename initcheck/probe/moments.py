@@ -13,8 +13,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-CHUNK = 1 << 21  # stays in cache for the second reduction, and keeps a float32 norm within 1e-5
+CHUNK = 1 << 21  # stays in cache for the second reduction
 _DEVICE_CHUNK = 1 << 24
+_ROW = 2048
 SMALL = 4096
 Pair: TypeAlias = tuple[float, float]
 Pending: TypeAlias = Pair | Tensor
@@ -124,8 +125,11 @@ def fetch(pending: Sequence[Pending]) -> list[Pair]:
 
 
 def _squares(chunk: Tensor) -> float:
-    """`dot` is the faster on a large chunk, but its threads cost more than a small one's sum."""
-    return chunk.dot(chunk).item() if chunk.numel() > 1 << 16 else torch.linalg.vector_norm(chunk).item() ** 2
+    """By short rows: one float32 sum over millions of values loses four digits."""
+    whole = len(chunk) - len(chunk) % _ROW
+    rows = torch.linalg.vector_norm(chunk[:whole].view(-1, _ROW), dim=1)
+    rest = torch.linalg.vector_norm(chunk[whole:]).item() if whole < len(chunk) else 0.0
+    return torch.linalg.vector_norm(rows).item() ** 2 + rest**2
 
 
 def _in_range(squares: float, count: int) -> bool:

@@ -3,6 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
+from torch import Tensor
+
+from initcheck.probe.tensors import tensors_in
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -81,6 +85,19 @@ def identify(function: Any) -> tuple[str, bool]:
         return name.strip("_")[1:], True
     writes = name == "__setitem__" or (name.endswith("_") and name[-2:] != "__" and name != "requires_grad_")
     return name.strip("_"), writes
+
+
+def written_by(op: str, in_place: bool, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that a call is about to change."""
+    if in_place or op == "numpy":  # an array shares the tensor's memory
+        targets = args[:1] or (kwargs.get("tensor"),)
+    elif op == "batch_norm":
+        targets = args[1:3]
+    elif kwargs.get("max_norm") is not None:
+        targets = args[1:2]
+    else:
+        targets = (kwargs.get("out"),)
+    return tensors_in(targets)
 
 
 def argument(args: tuple, kwargs: dict, position: int, name: str, default: Any = None) -> Any:

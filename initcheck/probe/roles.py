@@ -72,14 +72,16 @@ def _linear(call: Call, graph: Graph) -> Meaning:
 def _convolution(call: Call, graph: Graph) -> Meaning:
     weight, transposed = call.argument(1, "weight"), "transpose" in call.op
     fans = convolution_fans(weight.shape, call.argument(6, "groups", 1), call.argument(3, "stride", 1), transposed)
-    return _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
+    found = _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
+    found.traits = Traits(convolves=True)
+    return found
 
 
 def _matmul(call: Call, graph: Graph) -> Meaning:
     if call.learned:
         weight = max((tensor for tensor, _ in call.learned), key=Tensor.numel)
         if weight.ndim < 2 or call.op in ("einsum", "tensordot"):
-            return _weighted(call, weight, Use("other"))
+            return _weighted(call, weight, _contraction(call, weight))
         on_right = weight is not call.operands[0][0]
         fan_in, fan_out = weight.shape[-2:] if on_right else weight.mT.shape[-2:]
         return _weighted(call, weight, Use("matrix", None, fan_in, fan_out, int(on_right == weight.is_contiguous())))
@@ -89,6 +91,23 @@ def _matmul(call: Call, graph: Graph) -> Meaning:
         if tag.mark == "probabilities" and graph.focus:
             return _attending(graph.focus)
     return Meaning(mark="scores", linear=False)
+
+
+def _contraction(call: Call, weight: Tensor) -> Use:
+    """An einsum's fans: the weight's axes that are summed over, and those that only it brings to the output."""
+    if weight.ndim < 2 or len(call.operands) != 2:
+        return Use("other")
+    first = weight is call.operands[0][0]
+    if call.op == "tensordot":
+        fan_in = math.sqrt(call.operands[first][0].numel() * weight.numel() / call.output.numel())
+        return Use("matrix", None, fan_in, weight.numel() / fan_in, 0 if first else weight.ndim - 1)
+    given, arrow, result = str(call.args[0]).replace(" ", "").partition("->")
+    own, other = given.split(",")[:: 1 if first else -1] if arrow else ("", "")
+    if len(own) != weight.ndim or not (units := [i for i, x in enumerate(own) if x in result and x not in other]):
+        return Use("other")
+    fan_in = math.prod(size for letter, size in zip(own, weight.shape, strict=True) if letter not in result)
+    fan_out = math.prod(weight.shape[axis] for axis in units)
+    return Use("matrix", None, fan_in, fan_out, units[-1]) if fan_in > 1 else Use("other")
 
 
 def _attending(measured: tuple[Tensor, int]) -> Meaning:
@@ -106,9 +125,9 @@ def _multi_head(call: Call, graph: Graph) -> Meaning:
 
 
 def _softmax(call: Call, graph: Graph) -> Meaning:
-    last = call.argument(1, "dim") in (-1, call.output.ndim - 1)
-    if call.operands[0][1].mark == "scores" and call.op == "softmax" and call.output.ndim > 2 and last:
-        graph.focus = attention.of_probabilities(call.output)
+    keys = call.argument(1, "dim")
+    if call.operands[0][1].mark == "scores" and call.op == "softmax" and call.output.ndim > 1 and keys is not None:
+        graph.focus = attention.of_probabilities(call.output.movedim(keys, -1))
         return Meaning(mark="probabilities", linear=False)
     return Meaning("activation", Traits(call.op))
 
@@ -161,6 +180,13 @@ def _activation(call: Call, graph: Graph) -> Meaning:
     return Meaning("activation", Traits(name, slope), _all_as("other", call))
 
 
+def _clamp(call: Call, graph: Graph) -> Meaning:
+    low, high = call.argument(1, "min"), call.argument(2, "max")
+    if isinstance(low, int | float) and low == 0 and high is None and _follows_weight(call, graph):
+        return Meaning("activation", Traits("relu"))
+    return Meaning(linear=False, uses=_all_as("other", call))
+
+
 def _dropout(call: Call, graph: Graph) -> Meaning:
     rate = call.argument(1, "p", 0.5) if call.argument(2, "training", call.kwargs.get("train", True)) else 0
     return Meaning("dropout" if rate else None, Traits(rate=rate))
@@ -188,7 +214,8 @@ def _follows_weight(call: Call, graph: Graph) -> bool:
 
 def _sine(call: Call, graph: Graph) -> Meaning:
     """An activation after a weight layer; elsewhere part of a position code."""
-    if _follows_weight(call, graph):
+    source = call.operands[0][1]
+    if len(source.parents) == 1 and graph.nodes[source.parents[0]].role in ("weight", "adjust"):
         return Meaning("activation", Traits("sin", epsilon=1.0))
     return Meaning(linear=False)
 
@@ -240,6 +267,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     (ops.REDUCTIONS, _reduction),
     (ops.ROOTS | {"pow"}, _root),
     ({"sin"}, _sine),
+    ({"clamp", "clamp_min", "clip"}, _clamp),
     (ops.SUMS, _sum),
     (ops.PRODUCTS, _product),
 ]

@@ -37,7 +37,7 @@ class Undo:
 
     def __init__(self) -> None:
         self._values: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self._grads: dict[int, tuple[Tensor, Tensor | None, dict[int, Any]]] = {}
+        self._grads: dict[int, tuple[Tensor, Tensor | None, bool, dict[int, Any]]] = {}
 
     def keep_values(self, tensor: Tensor) -> None:
         if id(tensor) not in self._values:
@@ -47,7 +47,7 @@ class Undo:
         """Also lifts the owner's accumulation hooks, which may be optimizer steps."""
         if id(leaf) not in self._grads:
             hooks = leaf._post_accumulate_grad_hooks
-            self._grads[id(leaf)] = (leaf, leaf.grad, dict(hooks or {}))
+            self._grads[id(leaf)] = (leaf, leaf.grad, leaf.requires_grad, dict(hooks or {}))
             leaf.grad = None
             if hooks:
                 hooks.clear()
@@ -57,8 +57,8 @@ class Undo:
             tensor.data = storage
             if 0 not in storage.stride():  # an expanded tensor cannot be written, so it has not changed
                 storage.copy_(values)
-        for leaf, grad, hooks in self._grads.values():
-            leaf.grad = grad
+        for leaf, grad, trainable, hooks in self._grads.values():
+            leaf.grad, leaf.requires_grad = grad, trainable
             if hooks:
                 leaf._post_accumulate_grad_hooks.update(hooks)
 
@@ -69,12 +69,15 @@ def preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
     undo, root = Undo(), modules[0]
     was_training = root.training
     switch = train and not all(module.training for module in modules)
-    attributes = [(module, vars(module).copy(), dict(module._buffers.items())) for module in modules]
+    eager = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+    tables: list[dict] = [table for m in eager for table in (vars(m), m._buffers, m._parameters, m._modules)]
+    before = [table.copy() for table in tables]
     try:
-        for module, _, buffers in attributes:
-            for buffer in buffers.values():
-                if buffer is not None and buffer.layout == torch.strided:
-                    undo.keep_values(buffer)
+        for module in modules:
+            plain = [value for value in vars(module).values() if type(value) is Tensor and value.is_leaf]
+            for tensor in (*module._buffers.values(), *plain):
+                if tensor is not None and tensor.layout == torch.strided:
+                    undo.keep_values(tensor)
             for parameter in module._parameters.values():
                 if parameter is not None:
                     undo.keep_grad(parameter)
@@ -89,11 +92,7 @@ def preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
     finally:
         if switch:
             root.train(was_training)  # an override may do more than set the flag
-        for module, before, buffers in attributes:
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            vars(module).clear()
-            vars(module).update(before)
-            module._buffers.clear()
-            module._buffers.update(buffers)
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
         undo.restore()

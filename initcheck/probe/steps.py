@@ -11,6 +11,7 @@ from initcheck import progress
 from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.probe import moments, sharded
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.half import quick_half_products
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task
 from initcheck.record import Step
@@ -25,21 +26,24 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
     with preserved(list(anatomy.modules.values()), train=task.train) as undo, seeded(task.seed, device):
         for parameter in anatomy.parameters.values():
             undo.keep_values(parameter)
-        optimizer = _optimizer(list(trainable.values()), **settings)
+        # As in mixed-precision training, half-precision weights are updated through float32 copies.
+        masters = {p: p.detach().float() for p in trainable.values() if p.element_size() < 4}
+        optimizer = _optimizer([masters.get(p, p) for p in trainable.values()], **settings)
         for number in range(count):
             progress.update("optimizer step", f"{number + 1} of {count}")
-            optimizer.zero_grad()
+            anatomy.model.zero_grad()
             try:
                 batch = task.copied_to(device)
-                with task.precision(device):
-                    loss = batch.objective(batch.forward(anatomy.model))
-                if loss.requires_grad:
-                    loss.backward()
+                with quick_half_products(anatomy, task.autocast):
+                    with task.precision(device):
+                        loss = batch.objective(batch.forward(anatomy.model))
+                    if loss.requires_grad:
+                        loss.backward()
                 gradients = {
                     n: sharded.whole_gradient(anatomy, p.grad) for n, p in trainable.items() if p.grad is not None
                 }
                 grad_norms = _norms(gradients)
-                optimizer.step()
+                _update(optimizer, masters)
             except Exception as error:
                 raise InitcheckError(f"optimizer step {number + 1} failed: {describe(error)}") from error
             steps.append(Step(loss.item(), grad_norms, _norms(trainable)))
@@ -48,11 +52,19 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
     return tuple(sharded.from_all(steps)[0] if anatomy.distributed else steps)
 
 
+def _update(optimizer: torch.optim.Optimizer, masters: Mapping[Any, Tensor]) -> None:
+    for parameter, master in masters.items():
+        master.grad = None if parameter.grad is None else parameter.grad.float()
+    optimizer.step()
+    for parameter, master in masters.items():
+        parameter.data.copy_(master)
+
+
 def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return dict(zip(tensors, moments.norms([sharded.whole(t.detach()) for t in tensors.values()]), strict=True))
 
 
-def _optimizer(parameters: list[torch.nn.Parameter], name: str = "adam", **options: Any) -> torch.optim.Optimizer:
+def _optimizer(parameters: list[Tensor], name: str = "adam", **options: Any) -> torch.optim.Optimizer:
     known = {n.lower(): kind for n, kind in vars(torch.optim).items() if isinstance(kind, type) and n != "Optimizer"}
     if name.lower() not in known:
         raise InitcheckError(f"unknown optimizer {name!r}.{nearest(name, known)}")

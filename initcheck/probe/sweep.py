@@ -13,6 +13,7 @@ from initcheck.probe import moments, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.chance import describe_loss
 from initcheck.probe.graph import Graph, Tag
+from initcheck.probe.half import quick_half_products
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import floats_in, tensors_in
@@ -36,21 +37,24 @@ def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None
         tracer = Tracer(anatomy, graph, undo)
         try:
             _enter_inputs(graph, task)
-            objective, outputs = _forward(tracer, task)
+            with quick_half_products(anatomy, task.autocast):
+                objective, outputs = _forward(tracer, task)
             if after_forward:
                 after_forward()
             sinks = tracer.tag_of(objective).parents
             loss = describe_loss(task, objective, tracer.losses)
             tracer.losses.clear()
-            grad_norms = _backward(tracer, objective) if objective.requires_grad else {}
+            with quick_half_products(anatomy, task.autocast):
+                grad_norms = _backward(tracer, objective) if objective.requires_grad else {}
         finally:
             sharded.release(anatomy)
             for hook in graph.hooks:
                 hook.remove()
     seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad)
     seen, loss = sharded.pooled(anatomy, seen, loss)
-    holders = [anatomy.holder(tensor) for tensor, _ in tracer.strangers.values()]
-    unregistered = tuple(dict.fromkeys(filter(None, holders)))
+    # One that no attribute holds was made inside forward, and is named by the module that used it.
+    holders = [anatomy.holder(tensor) or user or "forward" for tensor, user in tracer.strangers.values()]
+    unregistered = tuple(dict.fromkeys(holders))
     return Sweep(seen, loss, tracer.uses, tracer.buffers_read, unregistered, tracer.suspects)
 
 

@@ -51,6 +51,12 @@ class Task:
             return len(self.args[0])
         return next((tensor.shape[axis] for tensor in self.inputs if tensor.ndim > axis), 1)
 
+    @property
+    def varied(self) -> bool:
+        """Whether the samples differ at all."""
+        dense = (tensor for tensor in self.inputs if tensor.ndim and tensor.layout == torch.strided)
+        return any(not torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in dense)
+
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Task":
         args, kwargs, targets = map_tensors(change, (self.args, self.kwargs, self.targets))
         return replace(self, args=args, kwargs=kwargs, targets=targets)
@@ -121,6 +127,8 @@ class Task:
         elif targets.is_floating_point() and targets.shape == output.shape:
             targets = targets.movedim(self._find_class_axis(output), -1).reshape(-1, classes)
         elif targets.numel() == len(scores):
+            if targets.is_floating_point() and targets.frac().any():
+                raise InitcheckError("cross_entropy needs whole class numbers, but the targets have fractions")
             targets = targets.reshape(-1).long()
         else:
             raise _misfit(targets, output)

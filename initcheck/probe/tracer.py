@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from initcheck import progress
 from initcheck.probe import ops, roles
-from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.graph import UNKNOWN, Graph, Tag
 from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
@@ -95,9 +95,8 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         found = args[:1] if op in ops.FIRST_ONLY else tensors_in((*args, *kwargs.values()))
         operands = [(tensor, self.tag_of(tensor)) for tensor in found]
-        if operands and (writes or kwargs.get("max_norm") is not None):
-            for name in operands[0 if writes else 1][1].parameters:
-                self.undo.keep_values(self.anatomy.parameters[name])
+        for tensor in ops.written_by(op, writes, args, kwargs):
+            self._keep_before_write(tensor, op)
         result = func(*args, **kwargs)
         outputs = [args[0]] if op == "setitem" else tensors_in(result)
         if outputs and operands:
@@ -120,13 +119,30 @@ class Tracer(TorchFunctionMode):
             self.buffers_read.setdefault(name, len(self.graph.nodes))
         elif tensor.requires_grad and tensor.is_leaf:
             self.undo.keep_grad(tensor)
-            if self.stack:
+            if self.stack and (isinstance(tensor, nn.Parameter) or self._is_attribute(tensor)):
                 self.strangers[id(tensor)] = (tensor, self._here)
             return Tag(parameters=())
+        elif tensor.requires_grad and self._is_attribute(tensor) and (root := _made_from(tensor)) is not None:
+            if id(root) not in self.anatomy.first_name:  # as `nn.Parameter(...) * 0.1` leaves it
+                self.undo.keep_grad(root)
+                self.strangers[id(tensor)] = (tensor, self._here)
         elif tensor.requires_grad and self.graph.nodes:  # from code that a function mode cannot see
             base = None if tensor._base is None else self.graph.tag_of(tensor._base)
             return base or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
         return UNKNOWN
+
+    def _is_attribute(self, tensor: Tensor) -> bool:
+        """Of the module that is running, also within a list or dict."""
+        attributes = vars(self.stack[-1].module) if self.stack else {}
+        return any(holds(value, tensor) for name, value in attributes.items() if name not in ("_modules", "_buffers"))
+
+    def _keep_before_write(self, tensor: Tensor, op: str) -> None:
+        tag = self.tag_of(tensor)
+        for name in tag.parameters:
+            self.undo.keep_values(self.anatomy.parameters[name])
+        # The statistics of a BatchNorm in the loss. Nothing else out there: FSDP's buffers get freed.
+        if tag is UNKNOWN and not self.stack and (op == "batch_norm" or not tensor.ndim):
+            self.undo.keep_values(tensor)
 
     def _follow(self, call: Call, outputs: list[Tensor], writes: bool) -> None:
         graph, op, output = self.graph, call.op, call.output
@@ -195,13 +211,12 @@ class Tracer(TorchFunctionMode):
         for tag, use in meaning.uses:
             for name in tag.parameters:
                 if _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses.get(name, Use()).job, 2):
-                    # In weight norm, the vector of lengths is no matrix.
-                    reworked_vector = (
-                        tag.bent and use.job == "matrix" and not roles.is_matrix(self.anatomy.parameters[name])
-                    )
-                    self.uses[name] = (
-                        Use("other", layer) if reworked_vector else Use(use.job, layer, *use[2:5], not tag.bent)
-                    )
+                    part = tag.bent and use.job == "matrix" and not self._is_the_matrix(name, tag)
+                    self.uses[name] = Use("other", layer) if part else Use(use.job, layer, *use[2:5], not tag.bent)
+
+    def _is_the_matrix(self, name: str, weight: Tag) -> bool:
+        """Weight norm's lengths are not, and neither is any one of a mean and a noise scale."""
+        return [other for other in weight.parameters if roles.is_matrix(self.anatomy.parameters[other])] == [name]
 
     def _count(self, call: Call) -> None:
         for tensor, tag in call.operands:
@@ -266,6 +281,16 @@ def _merged(tags: list[Tag]) -> Tag:
         mark = mark or tag.mark
     bent = any(tag.bent for tag in tags if tag.parents or not parents)
     return Tag(parents, from_input, False, tuple(dict.fromkeys(parameters)), bent, mark)
+
+
+def _made_from(tensor: Tensor) -> Tensor | None:
+    """The parameter that a short chain of one-input ops made this tensor from."""
+    node = tensor.grad_fn
+    for _ in range(4):
+        if node is None or hasattr(node, "variable"):
+            break
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None)
 
 
 def _is_formula(module: nn.Module) -> bool:

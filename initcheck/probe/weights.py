@@ -66,7 +66,7 @@ def describe_parameters(
                 peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
             if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and len(tensor) >= 16:
                 evidence[name] = _trained_evidence(row, sampled, count // len(tensor))
-        if use.job in _MIXERS and tensor.ndim > 1 and math.isfinite(mean):
+        if use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and math.isfinite(mean):
             repeats = column_repeats.get(name, row.repeats if row else 1.0)
             if repeats > 0.1:
                 clones = _clones(_values(anatomy, name), use.unit_axis, constant=std == 0)

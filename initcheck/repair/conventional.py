@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from statistics import median
 
 from initcheck.record import Parameter
 from initcheck.repair.recipe import Choices
-from initcheck.repair.targeted import for_matrix, may_change
+from initcheck.repair.targeted import may_change, may_redraw, usual_rule
 from initcheck.report.report import Report
 from initcheck.rules import remedy
 from initcheck.structure import Structure
@@ -27,7 +28,6 @@ _OF_THE_WHOLE = (
     "initial-loss",
 )
 _OF_ONE_WEIGHT = ("uninitialized", "symmetry", "weight-mean", "weight-scale")
-_WEIGHT_NORM = ("original1", "weight_v")
 
 
 def is_called_for(report: Report, targeted: Choices) -> bool:
@@ -49,12 +49,13 @@ def choices(report: Report, targeted: Choices) -> Choices:
     blamed = {place for cause in report.causes for place in cause.where}
     mostly_zero = sum(p.rms == 0 for p in model.matrices) > len(model.matrices) / 2
     gates = set() if mostly_zero else set(model.record.gates) - blamed
+    usual_gain = median([matrix.gain for matrix in model.matrices] or [0])
     found = dict(targeted)
     redrawn = set()
     for matrix in model.matrices:
-        drawn_as_is = matrix.use.direct or matrix.name.endswith(_WEIGHT_NORM)
-        if may_change(model, matrix) and drawn_as_is and matrix.name not in gates:
-            found[matrix.name] = for_matrix(matrix, remedy.conventional(model, matrix)[0])
+        small_head = model.place(matrix) in model.heads and 0 < matrix.gain < usual_gain / 10 < 0.2
+        if may_redraw(model, matrix) and matrix.name not in gates and not small_head:
+            found[matrix.name] = usual_rule(model, matrix)
             redrawn.add(model.place(matrix))
     for parameter in model.parameters.values():
         position = model.place(parameter)

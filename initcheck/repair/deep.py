@@ -4,7 +4,7 @@ from typing import Any
 
 from initcheck.record import Parameter
 from initcheck.repair.recipe import Choices
-from initcheck.repair.targeted import for_matrix, may_change
+from initcheck.repair.targeted import for_matrix, may_change, may_redraw
 from initcheck.report.report import Report
 from initcheck.rules import remedy
 from initcheck.rules.signal_lost import kept_along
@@ -43,7 +43,7 @@ def choices(report: Report) -> Choices:
 
 def _stack(model: Structure, path: Path) -> list[Parameter]:
     matrices = [model.matrix_at(p) for p in path.layers if model.layers[p].role in ("weight", "adjust")]
-    return list({m.name: m for m in matrices if m and m.use.job == "matrix" and may_change(model, m)}.values())
+    return list({m.name: m for m in matrices if m and m.use.job == "matrix" and may_redraw(model, m)}.values())
 
 
 def _is_convolution(matrix: Parameter) -> bool:

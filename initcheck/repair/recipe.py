@@ -3,6 +3,7 @@
 import glob
 import inspect
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from initcheck.spec import yaml_text
 from initcheck.spec.schema import InitRule
 
 Choices = dict[str, dict[str, Any]]  # tensor name: a rule without its `match`
-CODE_HEADER = '"""An initialization written by `initcheck fix`. Call `initialize(model)` on the built model."""'
+_HEADER = '"""An initialization written by `initcheck fix`. Call `initialize(model)` on the built model."""'
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +99,8 @@ def python_source(plan: Plan, seed: int) -> str:
     main = (
         f"def initialize(model: torch.nn.Module, seed: int = {seed}) -> None:\n"
         f"    plan = {{\n{rows}    }}\n"
+        "    while hasattr(model, '_orig_mod') or type(model).__name__.endswith('DataParallel'):\n"
+        "        model = next(model.children())\n"
         "    tensors = dict(model.named_buffers()) | dict(model.named_parameters())\n"
         "    for name, (scheme, options) in plan.items():\n"
         "        fill(tensors, name, scheme, options, seed)\n"
@@ -106,4 +109,13 @@ def python_source(plan: Plan, seed: int) -> str:
     imports = (
         "import math\n" * ("math." in body) + "import zlib\nfrom collections.abc import Callable\n\nimport torch\n"
     )
-    return f"{CODE_HEADER}\n\n{imports}\n\n{body}"
+    return _signed(f"{_HEADER}\n\n{imports}\n\n{body}")
+
+
+def is_unedited(source: str) -> bool:
+    """Whether `python_source` wrote this, and nobody has changed it since."""
+    return source == _signed(source.rpartition("\n\n# checksum ")[0])
+
+
+def _signed(source: str) -> str:
+    return f"{source}\n\n# checksum {zlib.crc32(source.encode()):08x}\n"

@@ -41,12 +41,23 @@ def may_change(model: Structure, parameter: Parameter) -> bool:
     return parameter.name in model.record.unfilled or (parameter.trainable and not parameter.pretrained)
 
 
+def may_redraw(model: Structure, matrix: Parameter) -> bool:
+    """Not one that is rescaled when used, whose size has a meaning of its own. Weight norm's is known."""
+    known = matrix.use.direct or matrix.name.endswith(("original1", "weight_v"))
+    return may_change(model, matrix) and known
+
+
 def for_matrix(parameter: Parameter, rule: dict[str, Any]) -> dict[str, Any]:
     """A plain matrix may be used as (in, out), which only the probe can tell."""
-    by_fans = rule["scheme"] not in ("normal", "zeros")
-    return (
-        rule | {"transposed": True} if by_fans and parameter.use.unit_axis and len(parameter.shape) in (2, 3) else rule
-    )
+    flipped = parameter.use.unit_axis == 1 and len(parameter.shape) == 2 and rule["scheme"] != "normal"
+    return rule | {"transposed": True} if flipped else rule
+
+
+def usual_rule(model: Structure, weight: Parameter) -> dict[str, Any]:
+    """The conventional scheme; as a plain std where the shape alone would give the wrong fans."""
+    if len(weight.shape) > 2 and not model.layers[model.place(weight)].traits.convolves:
+        return _normal(remedy.conventional_std(model, weight))
+    return for_matrix(weight, remedy.conventional(model, weight)[0])
 
 
 def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
@@ -63,9 +74,10 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
     elif cause.rule == "zero-gradient":
         # Of two zero factors that block each other, the later one stays the gate.
         stuck = [p for p in named if p.rms == 0 and p.use.job == "matrix" and not model.ends_branch(model.place(p))]
-        yield from ((p.name, for_matrix(p, remedy.conventional(model, p)[0])) for p in stuck)
+        yield from ((p.name, usual_rule(model, p)) for p in stuck)
     elif cause.rule == "tied-embedding":
-        yield named[0].name, _normal(min(0.02, named[0].std / (cause.value or 1)))
+        std = min(0.02, named[0].std / (cause.value or 1))
+        yield from ((table.name, _normal(std)) for table in model.fresh_tables if table.std > named[0].std / 10)
     elif cause.rule == "drowned-term":
         smaller = "the fixed term" in cause.message
         yield from (
@@ -86,7 +98,8 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
             (p.name, {"scheme": "forget_bias", "value": 1 if steps < 30 else 2}) for p in lstms if p.use.job == "bias"
         )
     elif cause.rule == "class-prior" and (prior := model.record.loss.prior):
-        shares = [float(f"{max(share, 1e-6):.3g}") for share in prior]
+        rarest = min(share for share in prior if share)  # a class that this batch lacks is rare, not impossible
+        shares = [float(f"{share or 0.1 * rarest:.3g}") for share in prior]
         rate = min(shares[1], 1 - 1e-6) if model.record.loss.kind.startswith("bce") else shares
         yield from ((p.name, {"scheme": "class_prior", "prior": rate}) for p in inside if p.use.job == "bias")
     elif cause.rule == "initial-loss" and (position := model.record.loss.scores) is not None:
@@ -108,7 +121,7 @@ def _fresh(model: Structure, parameter: Parameter, cause: Finding) -> dict[str, 
     if cause.rule in ("cloned-layers", "weight-outliers"):  # the size was meant
         return _normal(parameter.robust_std if cause.rule == "weight-outliers" else parameter.std)
     like_peers = parameter.use.job == "matrix" and remedy.peer_std(model, parameter, without=cause.where)
-    return _normal(like_peers) if like_peers else for_matrix(parameter, remedy.conventional(model, parameter)[0])
+    return _normal(like_peers) if like_peers else usual_rule(model, parameter)
 
 
 def _normal(std: float) -> dict[str, Any]:

@@ -23,12 +23,12 @@ def labelled(
     parts = textwrap.wrap(printable(text), room, break_on_hyphens=False) or [""]
     margin = " " * indent
     lines = [Text.assemble(margin, (label, style), " " * (width - len(label)), (parts[0], body))]
-    return lines + [Text.assemble(margin, " " * width, (_inert(part), body)) for part in parts[1:]]
+    return lines + [Text.assemble(margin, " " * width, (inert(part), body)) for part in parts[1:]]
 
 
 def paragraph(text: str, style: str = "", indent: int = 0) -> list[Text]:
     parts = textwrap.wrap(printable(text), WIDTH - indent, break_on_hyphens=False)
-    return [Text(" " * indent + _inert(part), style) for part in parts]
+    return [Text(" " * indent + inert(part), style) for part in parts]
 
 
 def error_lines(message: str) -> list[Text]:
@@ -38,7 +38,7 @@ def error_lines(message: str) -> list[Text]:
 
 def fitted(name: str, width: int) -> str:
     """Padded, or cut in front: the end of a layer's name says most."""
-    name = _inert(printable(name))
+    name = inert(printable(name))
     return name.ljust(width) if len(name) <= width else ".." + name[2 - width :]
 
 
@@ -52,6 +52,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], widths: Sequence
     return [line(header, "bold"), *map(line, rows)]
 
 
-def _inert(start_of_line: str) -> str:
+def inert(start_of_line: str) -> str:
     """GitHub Actions runs a log line that starts with two colons."""
     return f"\\{start_of_line}" if start_of_line.lstrip().startswith("::") else start_of_line

@@ -123,7 +123,8 @@ class Report:
             lines.append(f"trainable: {'all' if trainable == total else size(trainable)} {some(names)}".rstrip())
         if loss.value is not None:
             chance = "" if loss.expected is None else f", chance {figure(loss.expected)}"
-            lines.append(f"loss {figure(loss.value)}{chance}")
+            drawn = " on drawn targets" if record.real_batch and loss.drawn and loss.kind != "custom" else ""
+            lines.append(f"loss {figure(loss.value)}{drawn}{chance}")
         if record.steps:
             lines.append(
                 f"{counted(len(record.steps), 'step')}: "

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from initcheck.findings import Finding
-from initcheck.report.lines import STYLES, error_lines, labelled, paragraph
+from initcheck.report.lines import STYLES, WIDTH, error_lines, inert, labelled, paragraph
 from initcheck.report.report import Report
 from initcheck.report.table import layer_table
 from initcheck.report.words import counted, figure, printable, some
 from initcheck.rules import RULES
 
 
-def report_lines(report: Report, *, verbose: bool = False, quiet: bool = False) -> list[Text]:
+def report_lines(
+    report: Report, *, verbose: bool = False, quiet: bool = False, flags: Sequence[str] = ()
+) -> list[Text]:
     if report.error is not None:
         return error_lines(f"{report.title}: {report.error}")
     lines = paragraph(report.title, "bold")
@@ -37,9 +39,8 @@ def report_lines(report: Report, *, verbose: bool = False, quiet: bool = False) 
     if report.causes:
         lines.append(Text(f"      more:   initcheck explain {report.causes[0].rule}", "dim"))
         if report.spec:
-            lines.append(
-                Text(f"      repair: initcheck fix {shlex.quote(printable(report.spec))} -o fixed.yaml", "dim")
-            )
+            seed = ["--seed", str(report.structure.record.seed)] if report.seeds and report.structure else []
+            lines += _command("repair:", ["initcheck", "fix", report.spec, *flags, *seed, "-o", "fixed.yaml"])
     return lines
 
 
@@ -70,6 +71,16 @@ def summary_lines(reports: Sequence[Report]) -> list[Text]:
     return verdict_line(
         present[0], f"{counted(len(reports), 'spec')}: {', '.join(f'{counts[v]} {v}' for v in present)}"
     )
+
+
+def _command(label: str, words: Sequence[str]) -> list[Text]:
+    """Continued with backslashes, so that it fits and can still be pasted."""
+    rows = [f"      {label}"]
+    for word in map(shlex.quote, map(printable, words)):
+        if len(rows[-1]) + len(word) + 3 > WIDTH:
+            rows[-1:] = [f"{rows[-1]} \\", " " * 7]
+        rows[-1] += f" {inert(word)}" if rows[-1].isspace() else f" {word}"
+    return [Text(row, "dim") for row in rows]
 
 
 def _detail(label: str, text: str, body: str = "") -> list[Text]:

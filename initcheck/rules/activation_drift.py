@@ -43,7 +43,7 @@ def _stretches(model: Structure, path: Path) -> Iterator[list[tuple[int, float]]
     pooled = 1.0
     for source, position in pairwise((path.layers[0], *path.layers)):
         layer = model.layers[position]
-        if layer.sets_scale or position in model.junctions or (layer.role == "sum" and layer.bent):
+        if _starts_anew(model, source, position):
             yield stretch
             stretch = []
         elif layer.damps and layer.std > 0 and model.layers[source].rms > 0:
@@ -51,6 +51,15 @@ def _stretches(model: Structure, path: Path) -> Iterator[list[tuple[int, float]]
         elif layer.role in _COMPARED and position not in model.heads and layer.finite:
             stretch.append((position, layer.std / pooled))
     yield stretch
+
+
+def _starts_anew(model: Structure, source: int, position: int) -> bool:
+    """The scale from here on says nothing about the weights before."""
+    layer = model.layers[position]
+    reworked = layer.role == "sum" and (
+        layer.bent or layer.std < model.layers[source].std / 10
+    )  # noise, or a cancellation
+    return layer.sets_scale or layer.role == "embedding" or position in model.junctions or reworked
 
 
 def _along(model: Structure, stretch: list[tuple[int, float]], limits: Thresholds) -> Hit | None:
@@ -77,7 +86,9 @@ def _along(model: Structure, stretch: list[tuple[int, float]], limits: Threshold
     elif severity == "warn" and 1 < change < limits.activation_band * math.sqrt(1 + additions):
         severity, message = "note", f"{message}, as {additions} residual additions do"
     fix = "" if severity == "note" else partial(remedy.mend_depth, model, between)
-    return Hit(severity, tuple(map(model.blame, between)), message, factor(change), limit, fix, last)
+    return Hit(
+        severity, tuple(map(model.blame, between)), message, factor(change), limit, fix, last, mild=factor(change) < 5
+    )
 
 
 def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:

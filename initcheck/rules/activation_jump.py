@@ -37,9 +37,10 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 f"the std {times(change, 'rises', 'falls')} at {layer.label}, "
                 f"from {number(before.std)} to {number(layer.std)}"
             )
-            excuse = _excuse(model, source, position, change)
+            excuse = _excuse(model, source, position, change, limits)
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
-            severity: Severity = "note" if excuse else "warn" if lone_drop else "fail"
+            unexplained = change < 1 and (layer.bent or layer.role == "sum")  # by no weight or activation
+            severity: Severity = "note" if excuse else "warn" if lone_drop or unexplained else "fail"
             yield Hit(
                 severity,
                 (model.blame(position),),
@@ -51,7 +52,7 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             )
 
 
-def _excuse(model: Structure, source: int, position: int, change: float) -> str | None:
+def _excuse(model: Structure, source: int, position: int, change: float, limits: Thresholds) -> str | None:
     before, layer = model.layers[source], model.layers[position]
     if change < 1 and layer.damps and layer.std > 0:
         return f"{'gates shrink' if layer.role == 'recurrent' else 'averaging shrinks'} it by design"
@@ -59,12 +60,22 @@ def _excuse(model: Structure, source: int, position: int, change: float) -> str 
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
     if position in model.junctions and layer.std < 10:
         return "another input joins there"
+    if layer.role == "embedding":
+        return "a lookup sets a scale of its own"
+    if (after := model.activation_after(position)) and after.sets_scale and after.std > 0.1:
+        return "the sine after it sets the scale"
     if model.scale_is_removed(position):
         return "a later norm removes the scale"
     if 0.1 < layer.std < 10 and (
         before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")
     ):
         return "that brings it to unit size"
+    if (
+        change > 1
+        and layer.std < 10
+        and (layer.bent or layer.signal < before.signal * min(change / 3, limits.activation_jump))
+    ):
+        return "a bias, noise or a function in between adds that, and it stays in range"
     if model.is_pretrained(position):
         return "the weights are pretrained"
     return None

@@ -24,6 +24,8 @@ class Hit(NamedTuple):
     fix: str | Callable[[], str] = ""  # a function when it is costly: only one hit's is shown
     at: int = 0  # position of the layer where it shows
     kind: str = ""
+    mild: bool = False  # too slight to explain a failure
+    alone: bool = False  # no fault of scale can cause it
 
 
 class Skipped(Exception):
@@ -92,7 +94,13 @@ def factor(change: float) -> float:
 
 
 def times(change: float, up: str, down: str) -> str:
-    return "vanishes" if change == 0 else f"{up if change >= 1 else down} {number(factor(change))}x"
+    return (
+        "vanishes"
+        if change == 0
+        else up
+        if change == math.inf
+        else f"{up if change >= 1 else down} {number(factor(change))}x"
+    )
 
 
 def needs_forward(model: Structure) -> None:

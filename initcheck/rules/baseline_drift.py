@@ -20,7 +20,8 @@ def baseline_drift(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     With `--baseline`: each parameter's mean, std and kurtosis, within 5.5 standard errors; each layer's
-    size and its gain over the layer before, within what its width allows. Added and removed parameters warn.
+    size and its gain over the layer before, within what its width allows; and each activation.
+    Added and removed parameters warn.
 
     ## Why it matters
     A refactor can skip a depth scaling or overwrite a special bias, and leave a start that looks sound
@@ -99,6 +100,13 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
         then = before.get(key)
         size = math.hypot(then.mean, then.std) if then else 0
         moved.append(math.log(layer.rms / size) if size > 0 and 0 < layer.rms < math.inf else None)
+        if (
+            then
+            and None not in (then.activation, layer.traits.activation)
+            and then.activation != layer.traits.activation
+        ):
+            message = f"{layer.label} is {layer.traits.activation}, and was {then.activation} in the baseline"
+            yield Hit("fail", (layer.module or layer.name,), message, fix=_FIX, kind="activation")
         inherited = [moved[parent] for parent in layer.parents]
         if moved[-1] is None or None in inherited or layer.role in ("aside", "dropout"):
             continue
@@ -109,6 +117,7 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
         units = min(
             [layer.units, *(layers[parent].units for parent in layer.parents if layers[parent].role != "input")]
         )
+        units = math.prod(layer.shape[1:]) if layer.role == "input" else units
         if units >= _FEWEST and own > 0.1 + _EVIDENCE * _scatter(layer) / math.sqrt(units):
             message = f"the output of {layer.label} has RMS {number(layer.rms)}, and had {number(size)} in the baseline"
             yield Hit("fail", (layer.module or layer.name,), message, layer.rms, size, _FIX, kind="layer")

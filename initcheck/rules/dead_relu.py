@@ -38,6 +38,8 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         # Values that were zero already, as padding is, are not the ReLU's doing.
         already = min((model.layers[parent].profile.zeros for parent in layer.parents), default=0)
+        if layer.bent and zeros < _ALL:  # top-k or a mask may have set them
+            continue
         if already < 1 and (zeros - already) / (1 - already) <= limits.dead_relu:
             continue
         main = position in model.on_main or position in model.heads

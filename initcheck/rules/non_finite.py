@@ -34,7 +34,7 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
-        yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position)
+        yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position, alone=not _out_of_range(model))
     elif loss is not None and not math.isfinite(loss):
         where = tuple(map(model.blame, start.sinks))
         fix = "check the targets, and any log or division in the loss"
@@ -54,5 +54,17 @@ def _born_backward(model: Structure, broken_weights: list[str]) -> Hit:
         where = (*(reader.module for reader in readers[:1] if reader.module), model.blame(broken[-1]))  # type: ignore[assignment]
     message = f"the forward pass is finite, but the gradient turns NaN or Inf on its way back through {name}"
     return Hit(
-        "fail", where, message, fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0", at=model.end
+        "fail",
+        where,
+        message,
+        fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0",
+        at=model.end,
+        alone=not _out_of_range(model),
     )
+
+
+def _out_of_range(model: Structure) -> bool:
+    """Whether raw memory, or values that have grown or shrunk far, could be behind it."""
+    record = model.record
+    sizes = [layer.rms for layer in record.start.layers if layer.from_input and layer.finite]
+    return bool(record.unfilled or record.bad_statistics) or any(not 1e-6 < size < 20 for size in sizes)

@@ -28,7 +28,8 @@ def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any]
     """An `init:` rule for a matrix or embedding, and the reason."""
     position, job = model.place(parameter), parameter.use.job
     if job == "embedding":
-        return {"scheme": "normal", "std": 0.02} if parameter.aliases else {"scheme": "embedding"}, "embedding"
+        tied = any(table.aliases for table in (parameter, *model.fresh_tables))  # tables that are added must match
+        return {"scheme": "normal", "std": 0.02} if tied else {"scheme": "embedding"}, "embedding"
     if job == "recurrent":
         return {"scheme": "orthogonal"}, "recurrent"
     if position in model.heads:

@@ -10,7 +10,7 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """One sample's output depends on the other samples in its batch.
 
     ## What it checks
-    When attention, a recurrence, a softmax or a reshape works along an axis of the batch's size, the
+    When attention, a recurrence, a softmax, a mean or a reshape works along an axis of the batch's size, the
     model runs twice in eval mode with the other samples changed. BatchNorm does not count.
 
     ## Why it matters
@@ -21,7 +21,7 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     If the model takes (time, batch, ...), say so with `batch_axis: 1`. For a given batch that could be
-    either, this only warns.
+    time or a graph's nodes, and for a mean over the batch, this only warns.
     """
     if leak := model.record.leak:
         message = (
@@ -30,9 +30,10 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
         fix = "batch_first=True" if "across the batch" in leak.how or "through" in leak.how else "x.transpose(0, 1)"
         fix = "dim=-1" if leak.how.startswith("takes") else fix
+        fix = "x.mean(1)" if leak.how.startswith("pools") else fix
         yield Hit(
             "fail" if leak.certain else "warn",
-            (leak.module,),
+            (leak.module or model.blame(max(model.seen.sinks, default=0)),),
             message,
             leak.change,
             1e-3,

@@ -59,4 +59,5 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 partial(remedy.redraw, model, matrix),
                 model.place(matrix),
                 str(too_large),
+                mild=compounded < 2 * _COMPOUNDED,
             )

@@ -25,9 +25,13 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     needs_forward(model)
     if model.record.batch < 2:
         raise Skipped("the batch has one sample")
-    varied = [path for path in model.main_paths if model.layers[path.layers[0]].signal > 0]
-    if not varied:
+    if not model.record.varied_batch:
         raise Skipped("every sample in the batch is the same")
+    varied = [path for path in model.main_paths if model.layers[path.layers[0]].signal != 0]
+    if not varied:
+        first = model.main_paths[0].layers[0]
+        message = f"{model.layers[first].label} gives every sample the same values"
+        yield Hit("fail", (model.blame(first),), message, 0, limits.signal, remedy.mend_layer(model, first), first)
     for path in varied:
         kept = kept_along(model, path)
         position, left = kept[-1]
@@ -38,6 +42,7 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
             )
             fails = left < limits.signal and model.onward[path.layers[-1]] == model.end
+            fails = fails and not (left > 0 and len(fading) <= 2 and _from_small_table(model, path))
             yield Hit(
                 "fail" if fails else "warn",
                 tuple(map(model.blame, fading)),
@@ -47,6 +52,12 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 partial(remedy.mend_depth, model, fading),
                 position,
             )
+
+
+def _from_small_table(model: Structure, path: Path) -> bool:
+    """Each row of a table gets its own gradient, so a small one grows into its place."""
+    first = model.layers[path.layers[0]]
+    return first.role == "embedding" and first.rms < 0.05 and bool(first.grad_norm)
 
 
 def kept_along(model: Structure, path: Path) -> list[tuple[int, float]]:

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import called
+from initcheck.record import Parameter, called
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, number, rule
 from initcheck.settings import Thresholds
@@ -13,7 +13,7 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Units of a layer start with the same weights.
 
     ## What it checks
-    The share of units that repeat another, in matrices that mix features (`symmetry`, 25%). It fails
+    The share of units that repeat another, in embeddings and in matrices that mix features (`symmetry`, 25%). It fails
     when the layer after them is uniform too, so that the copies also get the same gradient, or when
     nothing bypasses a layer whose units are all the same.
 
@@ -26,25 +26,35 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## When it is fine
     A zero head, a zero end of a residual branch and LoRA's B get different gradients and open at once.
     """
-    cloned = [p for p in model.fresh_matrices if p.clones >= limits.symmetry and p.trainable]
+    cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
     for matrix in cloned:
         position = model.place(matrix)
-        stuck = _next_mixer(model, position) in uniform
-        zero_gate = matrix.rms == 0 and (
-            model.ends_branch(position) or (matrix.name in model.record.gates and position not in model.on_main)
-        )
+        stuck = _next_mixer(model, position) in uniform or (matrix.constant and _makes_scores(model, matrix))
+        opens = matrix.name in model.record.gates and position not in model.on_main
+        zero_gate = matrix.rms == 0 and (opens or remedy.ends_branch(model, matrix) or matrix.use.job == "embedding")
         if (position in model.heads or zero_gate) and not stuck:
             continue
-        if matrix.constant:
+        if matrix.use.job == "embedding":
+            message = f"{matrix.clones:.0%} of the rows of {matrix.name} repeat another, so those ids look alike"
+        elif matrix.constant:
             message = (
                 f"every weight of {called(matrix.module)} is {number(matrix.mean)}, so all its units compute the same"
             )
         else:
             message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
-        fails = stuck or (matrix.clones > 0.9 and position in model.on_main)
+        fails = stuck or (matrix.clones > 0.9 and position in model.on_main and matrix.use.job != "embedding")
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
+
+
+def _makes_scores(model: Structure, matrix: Parameter) -> bool:
+    """It is a fused projection to queries and keys, each of which gets its gradient through the other."""
+    position = model.place(matrix)
+    if model.layers[position].role == "attention":
+        return matrix.shape[0] == 3 * matrix.use.fan_out
+    readers = [model.layers[child] for child in model.children[position] if child != model.end]
+    return any(layer.role == "attention" and layer.parents == (position,) for layer in readers)
 
 
 def _next_mixer(model: Structure, position: int) -> int | None:

@@ -23,8 +23,7 @@ def weight_outliers(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## How to fix it
     Draw in float32, then cast.
     """
-    tables = [p for p in model.parameters.values() if p.use.job == "embedding" and not p.pretrained and p.trainable]
-    for matrix in (*model.fresh_matrices, *tables):
+    for matrix in (*model.fresh_matrices, *model.fresh_tables):
         if matrix.outlier > _STDS and matrix.trainable and matrix.use.direct:
             message = f"{matrix.name} has values {number(matrix.outlier)} stds out"
             swamped = matrix.std > 1.25 * matrix.robust_std or matrix.outlier**2 > matrix.size / 10

@@ -58,6 +58,11 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                         "warn", (matrix.name,), message, factor(change), _AMONG_PEERS, fix, model.place(matrix), "peers"
                     )
                 )
+    for table in model.fresh_tables:
+        if table.rms > _LARGEST_GAIN and table.use.direct:
+            message = f"{table.name} has std {number(table.std)}, where an embedding calls for 1 or less"
+            fix = partial(remedy.redraw, model, table)
+            hits.append(Hit("warn", (table.name,), message, table.rms, _LARGEST_GAIN, fix, model.place(table), "large"))
     yield from sorted(hits, key=lambda hit: hit.at)
 
 

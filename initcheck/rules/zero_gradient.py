@@ -73,10 +73,11 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
                     0,
                     freeze,
                     kind="unused",
+                    alone=True,
                 )
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
-            yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut")
+            yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut", alone=True)
         elif parameter.rms == 0 and parameter.use.job in ("matrix", "gain") and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
             fix = (

@@ -77,10 +77,13 @@ def read_batch(source: Source) -> Any:
     if not (tensors := [tensor for tensor in tensors_in(batch) if tensor.ndim]):
         raise InitcheckError("it holds no tensor")
     count, first = len(tensors[0]), tensors[0]
-    if spec.batch_axis or not spec.data.file or not count:
+    # A graph or a ragged batch has tensors of other lengths, and cannot be cut.
+    data_set = spec.data.file and count > _WHOLE_FILE and all(len(tensor) == count for tensor in tensors)
+    size = spec.batch or (_fitting(first[0].numel(), not first.is_floating_point()) if data_set else count)
+    if spec.batch_axis or size >= count:
         return batch
-    size = spec.batch or (count if count <= _WHOLE_FILE else _fitting(first[0].numel(), not first.is_floating_point()))
-    return map_tensors(lambda t: t[:size].clone() if t.shape[:1] == (count,) else t, batch)
+    rows = torch.randperm(count)[:size]  # the first rows of a sorted file would be one class
+    return map_tensors(lambda t: t[rows] if t.shape[:1] == (count,) else t, batch)
 
 
 def split_batch(source: Source, batch: Any, model: nn.Module) -> tuple[tuple, dict[str, Any], Any]:

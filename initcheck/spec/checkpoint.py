@@ -7,11 +7,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from initcheck.errors import InitcheckError
+from initcheck.report.words import some
 from initcheck.schemes.draws import write
 from initcheck.spec.files import read_tensors
+from initcheck.structure import role_of
 
 _NESTS = ("state_dict", "model_state_dict", "model")
-_PREFIXES = ("module.", "_orig_mod.", "model.")
+_PREFIXES = ("module.", "model.")
 
 
 def load_checkpoint(model: nn.Module, path: Path, fresh: Sequence[str]) -> list[Tensor]:
@@ -19,12 +21,17 @@ def load_checkpoint(model: nn.Module, path: Path, fresh: Sequence[str]) -> list[
     own = model.state_dict(keep_vars=True)
     saved = _weights(read_tensors(path, "checkpoint"), own, path)
     for pattern in fresh:
-        if not any(fnmatchcase(name, pattern) for name in own):
+        if not any(fnmatchcase(name, pattern) for name in (*own, *saved)):
             raise InitcheckError(f"model.fresh: {pattern!r} matches no parameter")
-    shared = [name for name in own if name in saved and not any(fnmatchcase(name, glob) for glob in fresh)]
-    if not shared:
-        first = f"it has {next(iter(saved))!r}, the model has {next(iter(own), None)!r}"
-        raise InitcheckError(f"the checkpoint {path} shares no name with the model: {first}")
+    offered = [name for name in saved if not any(fnmatchcase(name, glob) for glob in fresh)]
+    shared, unused = [name for name in offered if name in own], [name for name in offered if name not in own]
+    # An old head may be left over. More blocks of a kind that the model has, or most of the file, may not.
+    roles = {role_of(name) for name in own if not name[0].isdigit() or name.count(".") > 1}
+    if len(unused) > len(shared) or not shared or (unused := [name for name in unused if role_of(name) in roles]):
+        raise InitcheckError(
+            f"the checkpoint {path} does not fit: the model has no {some(unused)}. If that is meant, list what "
+            "to leave out under model.fresh."
+        )
     # A last layer with another number of outputs is a new head. Any other misfit is the wrong file.
     head = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
     filled = []
@@ -45,10 +52,10 @@ def _weights(content: object, own: Mapping[str, Tensor], path: Path) -> dict[str
     if isinstance(content, Mapping):
         content = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), content)
     items = content.items() if isinstance(content, Mapping) else ()
-    saved = {str(name): value for name, value in items if isinstance(value, Tensor)}
+    saved = {str(name).replace("_orig_mod.", ""): value for name, value in items if isinstance(value, Tensor)}
     if not saved:
         raise InitcheckError(f"the checkpoint {path} holds no named tensors")
-    for prefix in _PREFIXES * 2:  # left by DDP, torch.compile and Lightning, in any order
+    for prefix in _PREFIXES * 2:  # left by DDP and Lightning, in any order
         if not saved.keys() & own.keys():
             saved = {name.removeprefix(prefix): value for name, value in saved.items()}
     return saved

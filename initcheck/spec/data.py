@@ -1,17 +1,18 @@
 """Real batches: taking one from wherever it is, and telling inputs from targets."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from initcheck.errors import InitcheckError, nearest
 
-_TARGET_KEYS = ("targets", "target", "labels", "label", "y")
+_TARGET_KEY = re.compile(r"(train_)?(targets?|labels?|y)(_train)?")
 
 
 def is_loader(source: Any) -> bool:
@@ -22,7 +23,7 @@ def first_batch(source: Any, size: int | None = None) -> Any:
     if callable(source):
         source = source()
     if isinstance(source, Dataset):
-        source = DataLoader(source, batch_size=size or 32)
+        source = DataLoader(source, batch_size=size or 32, shuffle=not isinstance(source, IterableDataset))
     if isinstance(source, DataLoader | Iterator) and (source := next(iter(source), None)) is None:
         raise InitcheckError("it yields no batch")
     return as_tensors(source)
@@ -45,6 +46,8 @@ def split(
     targets: str | None = None,
 ) -> tuple[tuple, dict[str, Any], Any]:
     """Positional inputs, keyword inputs and targets."""
+    if (inputs or targets) and not isinstance(batch, Mapping):
+        raise InitcheckError("data.inputs and data.targets name keys, and it has none")
     if isinstance(batch, tuple | list):
         if len(batch) < 2 or not wants_targets:
             return tuple(batch), {}, None
@@ -57,11 +60,15 @@ def split(
     if list(batch) == ["arr_0", "arr_1"] and not (inputs or targets):  # numpy.savez(file, x, y)
         return split(list(batch.values()), model, wants_targets=wants_targets)
     if targets is None and wants_targets:
-        targets = next((key for key in batch if str(key).lower() in _TARGET_KEYS), None)
+        targets = next((key for key in batch if _TARGET_KEY.fullmatch(str(key).lower())), None)
     named = {key: batch[key] for key in inputs or batch if key != targets}
     if not named:
         raise InitcheckError("it holds no input")
     found = None if targets is None else batch[targets]
-    if len(named) == 1 and wants_targets and next(iter(named)) not in inspect.signature(model.forward).parameters:
+    accepted = inspect.signature(model.forward).parameters
+    if len(named) == 1 and wants_targets and next(iter(named)) not in accepted:
         return tuple(named.values()), {}, found
+    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values())
+    if wants_targets and not takes_any and (unknown := [key for key in named if key not in accepted]):
+        raise InitcheckError(f"the model takes no {unknown[0]!r}. Name the keys with data.inputs and data.targets.")
     return (), named, found

@@ -18,7 +18,7 @@ def read_tensors(path: Path, what: str) -> Any:
             return load_file(path)
         if path.suffix == ".npz":
             with np.load(path) as arrays:
-                return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+                return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind not in "SU"}
         if path.suffix == ".npy":
             return torch.from_numpy(np.load(path))
         return torch.load(path, map_location="cpu", weights_only=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import zlib
 from collections.abc import Iterator
@@ -21,12 +22,12 @@ _borrowed: list[str] = []
 def user_code(source: Source) -> Iterator[None]:
     while _borrowed:
         sys.modules.pop(_borrowed.pop(), None)
-    path, known = sys.path[:], set(sys.modules)
+    path, known, here = sys.path[:], set(sys.modules), Path.cwd()
     folders = [source.path(folder) for folder in source.spec.pythonpath]
     for folder in folders:
         if not folder.is_dir():
             raise InitcheckError(f"pythonpath: {folder} is not a folder")
-    if not source.spec.model.layers:
+    if source.imports_from_folder:
         folders.append(source.folder)
     sys.path[:0] = [str(folder.resolve()) for folder in folders]
     importlib.invalidate_caches()
@@ -38,6 +39,7 @@ def user_code(source: Source) -> Iterator[None]:
         own = {name for name in new if "." not in name and _home(sys.modules[name]) & added}
         _borrowed.extend(name for name in new if name.partition(".")[0] in own)
         sys.path[:] = path
+        os.chdir(here)
 
 
 def resolve(reference: str, source: Source) -> Any:

@@ -197,6 +197,7 @@ def _arguments(kind: type[nn.Module], given: Any, flow: Flow, label: str) -> dic
             raise InitcheckError(f"{label} has {key}={value}, so it needs shape {wanted}, but gets {shape}")
         if key == "num_layers" and isinstance(value, int) and value > _MAX_RECURRENT_LAYERS:
             raise InitcheckError(f"{label} has more than {_MAX_RECURRENT_LAYERS:,} layers")
+    given = {k: int(v) if k in required and isinstance(v, float) and v.is_integer() else v for k, v in given.items()}
     arguments = {name: inferred[name] for name in required if inferred.get(name)}
     arguments |= ({"batch_first": True} if "batch_first" in accepted else {}) | given
     if missing := [name for name in required if name not in arguments]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from initcheck.errors import InitcheckError, nearest
+from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.spec.imports import with_objects
 from initcheck.spec.load import Source
 
@@ -47,7 +47,10 @@ def from_transformers(source: Source) -> nn.Module:
     auto = _auto_class(transformers, config, model.task)
     if model.pretrained:
         new_head = "num_labels" in model.args
-        return auto.from_pretrained(name, config=config, dtype=dtype, ignore_mismatched_sizes=new_head, **trust)
+        try:
+            return auto.from_pretrained(name, config=config, dtype=dtype, ignore_mismatched_sizes=new_head, **trust)
+        except Exception as error:
+            raise InitcheckError(f"cannot load the weights of {name}: {describe(error)}") from error
     return auto.from_config(config, dtype=dtype, **trust)
 
 

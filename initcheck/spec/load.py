@@ -38,24 +38,32 @@ class Source:
     def changed(self, changes: Mapping[str, Any]) -> "Source":
         return _validated(self.name, self.data, changes, self.file, self.nodes)
 
+    @property
+    def imports_from_folder(self) -> bool:
+        """Whether the spec names code of the user's, which may import its neighbours."""
+        references = self._references()
+        modules = [self.folder / where.partition(".")[0] for where, colon, _ in references if colon]
+        local = any(module.is_dir() or Path(f"{module}.py").is_file() for module in modules)
+        return local or bool(self.spec.model.hydra) or any(where.endswith(".py") for where, _, _ in references)
+
     def files(self) -> list[Path]:
+        return [self.path(where) for where, _, _ in self._references()]
+
+    def _references(self) -> list[tuple[str, str, str]]:
         data = {**self.data, "pythonpath": list(self.spec.pythonpath)}
-        return [self.path(_split(holder[key])[0]) for holder, key in _path_fields(data)]
+        return [_split(holder[key]) for holder, key in _path_fields(data)]
 
     def moved_to(self, folder: Path) -> dict[str, Any]:
         """The same spec, with paths that work from `folder`."""
         data = copy.deepcopy(self.data)
         if "pythonpath" in data:
             data["pythonpath"] = list(self.spec.pythonpath)
-        local_modules = False
         for holder, key in _path_fields(data):
             file, colon, name = _split(holder[key])
-            if colon and not file.endswith(".py"):
-                top = self.folder / file.partition(".")[0]
-                local_modules |= top.is_dir() or top.with_suffix(".py").is_file()
-            elif self.path(file).exists() and not Path(file).expanduser().is_absolute():
+            is_path = file.endswith(".py") or not colon
+            if is_path and self.path(file).exists() and not Path(file).expanduser().is_absolute():
                 holder[key] = _relative(self.path(file), folder) + colon + name
-        if local_modules and (home := _relative(self.folder, folder)) != ".":
+        if self.imports_from_folder and (home := _relative(self.folder, folder)) != ".":
             data.setdefault("pythonpath", []).append(home)
         return data
 
@@ -79,12 +87,13 @@ def load(target: str | os.PathLike[str], changes: Mapping[str, Any] | None = Non
 
 def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     """`KEY=VALUE` pairs, each value read as YAML."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not (key and equals):
             raise InitcheckError(f"--set takes KEY=VALUE, not {setting!r}")
         try:
+            changes.pop(key.strip(), None)  # the last one wins, also over keys below it
             changes[key.strip()] = yaml_text.parse(value)[0]
         except InitcheckError as error:
             raise InitcheckError(f"--set {key}: {error}") from error
@@ -104,6 +113,8 @@ def from_here(reference: str) -> str:
 def _named_model(name: str) -> dict[str, Any] | None:
     path = Path(name)
     if path.name == "config.json" or (path / "config.json").is_file():
+        if not path.exists():
+            raise InitcheckError("there is no such file")
         return {"transformers": name}
     if path.suffix == ".py":
         raise InitcheckError(f"name the model in the file, as in {name}:Net")

@@ -24,12 +24,6 @@ def parse_shape(shape: Any) -> Any:
     return [shape] if isinstance(shape, int) else shape
 
 
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
 def _one_of(model: Strict, *keys: str) -> None:
     given = [key for key in keys if key in model.model_fields_set]
     if len(given) != 1:
@@ -38,7 +32,7 @@ def _one_of(model: Strict, *keys: str) -> None:
         )
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
+Count = Annotated[int, Field(ge=1)]
 FloatType = Annotated[Literal["float16", "bfloat16", "float32", "float64"], BeforeValidator(_dtype)]
 AnyType = Annotated[
     Literal["float16", "bfloat16", "float32", "float64", "int64", "int32", "uint8", "bool"], BeforeValidator(_dtype)
@@ -227,7 +221,7 @@ class Spec(Strict):
     data: Annotated[DataSpec | None, _short(str | DataSpec | None)] = None
     batch: Count | None = None
     batch_axis: Literal[0, 1] | None = Field(None, description="1 for models that take (time, batch, ...).")
-    seed: Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_no_bool)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
     init: Annotated[list[InitRule], _short(str | InitRule | list[str | InitRule], _rules)] = []
     output: Key | None = Field(None, description="An index, key or attribute of what forward returns.")
     loss: Annotated[LossSpec | None, _short(str | LossSpec | None)] = None

@@ -11,7 +11,7 @@ from initcheck.errors import InitcheckError
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # with aliases expanded
-_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+_NUMBER = re.compile(r"^[-+]?((\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$")
 
 
 class _Loader(yaml.CSafeLoader):
@@ -24,9 +24,9 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-# YAML 1.1 reads 1e-3 as text, and 010 as eight.
+# YAML 1.1 reads 1e-3 and -.5 as text, and 010 as eight.
 for _class in (_Loader, _Dumper):
-    _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789."))
+    _class.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-+0123456789."))
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
