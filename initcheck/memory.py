@@ -1,5 +1,6 @@
-"""Turning a shortage of memory into an error, before the kernel kills the process without a word."""
+"""Keeping memory low, and turning a shortage into an error before the kernel kills the process."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,8 @@ from initcheck.errors import InitcheckError, out_of_memory
 
 GIB = 2**30
 _ASSUMED = 256 * GIB  # where the system does not say
+_TRIM_EVERY = GIB // 8
+_released = 0
 
 
 def available() -> int:
@@ -44,6 +47,18 @@ def capped() -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def released(size: int) -> None:
+    """Counts bytes that were freed, and hands them back now and then.
+
+    glibc keeps freed blocks that lie between live ones, and the probe's small results land in just those gaps.
+    """
+    global _released
+    _released += size
+    if _released > _TRIM_EVERY and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+        _released = 0
 
 
 def _table(path: str) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Measuring activations and their gradients as they pass, without keeping them.
 
 A large tensor is reduced at once. For a small one the calls cost more than the arithmetic, so it is
-copied, and a few hundred such copies are reduced together.
+kept, and a few dozen are reduced together.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from initcheck import progress
 from initcheck.probe import moments, samples
 
 _SMALL = 1 << 14
-_WAITING = 256
+_WAITING = 64
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Meter:
     def read(self, name: str, values: Tensor, unit_axis: int) -> Reading:
         reading = Reading(name)
         if values.numel() <= _SMALL:
-            self._wait(reading, values, unit_axis)
+            self._wait(reading, values.clone(), unit_axis)  # a later op may overwrite it
         else:
             reading.mean_and_std = moments.mean_and_std(values)
             reading.grid = samples.grid(values, self.batch, unit_axis)
@@ -51,14 +51,15 @@ class Meter:
         progress.update("backward pass, at", reading.name)
         gradient = moments.real(gradient)
         if gradient.numel() <= _SMALL:
-            self._wait(reading, gradient, None)
+            # Autograd adds in place only into gradients that nobody holds. A view would hold its whole base.
+            self._wait(reading, gradient if gradient._base is None else gradient.clone(), None)
         else:
             reading.grad_norm, reading.grad_values = moments.norm(gradient), samples.scatter(gradient)
 
     def flush(self) -> None:
         for (shape, _, device, unit_axis), group in self._waiting.items():
             readings = [reading for reading, _ in group]
-            rows = torch.stack([copy for _, copy in group]).view(len(group), -1)
+            rows = torch.stack([values for _, values in group]).reshape(len(group), -1)
             if unit_axis is None:
                 kept = rows.index_select(1, samples.scattered_places(rows.shape[1], samples.KEPT, device))
                 for reading, norm, values in zip(readings, moments.row_norms(rows), kept, strict=True):
@@ -72,8 +73,7 @@ class Meter:
         self._count = 0
 
     def _wait(self, reading: Reading, values: Tensor, unit_axis: int | None) -> None:
-        copy = values.clone(memory_format=torch.contiguous_format)
-        self._waiting[values.shape, values.dtype, values.device, unit_axis].append((reading, copy))
+        self._waiting[values.shape, values.dtype, values.device, unit_axis].append((reading, values))
         self._count += 1
         if self._count >= _WAITING:
             self.flush()

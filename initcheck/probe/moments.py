@@ -126,6 +126,8 @@ def fetch(pending: Sequence[Pending]) -> list[Pair]:
 
 def _squares(chunk: Tensor) -> float:
     """By short rows: one float32 sum over millions of values loses four digits."""
+    if chunk.numel() <= 1 << 16:
+        return torch.linalg.vector_norm(chunk).item() ** 2
     whole = len(chunk) - len(chunk) % _ROW
     rows = torch.linalg.vector_norm(chunk[:whole].view(-1, _ROW), dim=1)
     rest = torch.linalg.vector_norm(chunk[whole:]).item() if whole < len(chunk) else 0.0

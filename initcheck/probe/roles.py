@@ -66,7 +66,7 @@ def _weighted(call: Call, weight: Tensor, use: Use) -> Meaning:
 def _linear(call: Call, graph: Graph) -> Meaning:
     weight = call.argument(1, "weight")
     transposed = weight.ndim == 2 and not weight.is_contiguous()
-    return _weighted(call, weight, Use("matrix", None, weight.shape[-1], len(weight), int(transposed)))
+    return _weighted(call, weight, Use("matrix", None, weight.shape[-1], weight.shape[0], int(transposed)))
 
 
 def _convolution(call: Call, graph: Graph) -> Meaning:

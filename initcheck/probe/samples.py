@@ -13,6 +13,7 @@ from initcheck.record import Profile
 
 SIZE = 4096
 KEPT = 512  # values kept for a histogram
+_IN_CACHE = 1 << 17  # values stacked at a time; from a device, all come in one transfer
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -36,9 +37,11 @@ def by_shape(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], np.ndarray]
     groups = defaultdict(list)
     for position, tensor in enumerate(tensors):
         groups[tensor.shape, tensor.dtype, tensor.device].append(position)
-    for (_, dtype, _), positions in groups.items():
-        stacked = torch.stack([tensors[position] for position in positions]).cpu()
-        yield positions, (stacked if dtype == torch.float64 else stacked.float()).numpy()
+    for (shape, dtype, device), group in groups.items():
+        step = len(group) if device.type != "cpu" else max(1, _IN_CACHE // max(shape.numel(), 1))
+        for positions in (group[start : start + step] for start in range(0, len(group), step)):
+            stacked = torch.stack([tensors[position] for position in positions]).cpu()
+            yield positions, (stacked if dtype == torch.float64 else stacked.float()).numpy()
 
 
 def arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:

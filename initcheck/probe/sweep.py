@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from initcheck import progress
+from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
 from initcheck.probe import moments, sharded
 from initcheck.probe.anatomy import Anatomy
@@ -99,6 +99,7 @@ def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
         if parameter.grad is not None:
             norms[name] = moments.norm(moments.real(sharded.whole_gradient(anatomy, parameter.grad)))
             parameter.grad = None
+            memory.released(parameter.nbytes if parameter.is_cpu else 0)
 
     for name, parameter in anatomy.parameters.items():
         # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.

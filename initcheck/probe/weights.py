@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from initcheck import progress
+from initcheck import memory, progress
 from initcheck.probe import moments, samples
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.sharded import whole
@@ -64,8 +64,8 @@ def describe_parameters(
             mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(_values(anatomy, name))
             if row.stands_out:
                 peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
-            if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and len(tensor) >= 16:
-                evidence[name] = _trained_evidence(row, sampled, count // len(tensor))
+            if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and tensor.shape[0] >= 16:
+                evidence[name] = _trained_evidence(row, sampled, count // tensor.shape[0])
         if use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and math.isfinite(mean):
             repeats = column_repeats.get(name, row.repeats if row else 1.0)
             if repeats > 0.1:
@@ -99,13 +99,20 @@ def _values(anatomy: Anatomy, name: str) -> Tensor:
 
 def _reduce_rows(values: Tensor) -> Tensor:
     """Each row's sum and length. They give the mean and std, and show cloned or outlying rows."""
-    rows = values.reshape(len(values), -1)
+    rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
+    if rows.dtype == torch.float32 and rows.numel() <= moments.CHUNK:
+        return torch.stack([rows.sum(1), torch.linalg.vector_norm(rows, dim=1)])
     step = max(1, moments.CHUNK * (32 if rows.is_cuda else 1) // rows.shape[1])
-    parts = []
-    for chunk in (rows,) if len(rows) <= step else rows.split(step):
-        chunk = chunk.float()
-        parts.append(torch.stack([chunk.sum(1), torch.linalg.vector_norm(chunk, dim=1)]))
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    result = rows.new_empty(2, len(rows), dtype=torch.float32)
+    # One buffer serves all chunks: a fresh one for each would scatter the heap.
+    wide = None if rows.dtype == torch.float32 else torch.empty_like(rows[:step], dtype=torch.float32)
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step]
+        chunk = chunk if wide is None else wide[: len(chunk)].copy_(chunk)
+        torch.sum(chunk, 1, out=result[0, start : start + step])
+        torch.linalg.vector_norm(chunk, dim=1, out=result[1, start : start + step])
+    memory.released(wide.nbytes if wide is not None and wide.is_cpu else 0)
+    return result
 
 
 def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.Pair]]:
