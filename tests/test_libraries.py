@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import check, mlp, rules_of, same, snapshot
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 
@@ -147,6 +148,27 @@ def test_weights_that_look_trained_are_not_redrawn():
     recipe = initcheck.fix(model, torch.randn(48, 128), loss="cross_entropy")
     assert recipe.before.structure.parameters["0.weight"].pretrained
     assert same(snapshot(model[:-1]), before)
+
+
+def test_trained_norms_mark_a_model_as_pretrained_but_not_its_new_head():
+    model = mlp(norm=nn.BatchNorm1d)
+    for number, norm in enumerate(model[1::3]):
+        nn.init.normal_(norm.weight, 0.5 + number / 2, 0.1)
+        for bias in (norm.bias, model[3 * number].bias):
+            nn.init.normal_(bias, 0, 0.1)
+    assert [p["name"] for p in check(model).to_dict()["parameters"] if not p["pretrained"]] == ["9.weight", "9.bias"]
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [("torch.load('w.pt')", True), ("load_file('w.safetensors')", True), ("make().state_dict()", False)],
+)
+def test_a_factorys_own_loading_is_seen(run_json, write, load, expected):
+    torch.save(weights := nn.Linear(4, 3).state_dict(), "w.pt")
+    save_file(weights, "w.safetensors")
+    code = "import torch\nfrom safetensors.torch import load_file\ndef make(): return torch.nn.Linear(4, 3)\n"
+    write("net.py", f"{code}def build():\n    (m := make()).load_state_dict({load})\n    return m")
+    assert [p["pretrained"] for p in run_json("net.py:build", "--input", 4)["parameters"]] == [expected] * 2
 
 
 def test_a_diffusers_unet_with_a_timestep(run_json, write):

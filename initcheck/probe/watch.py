@@ -1,6 +1,7 @@
 """Watching a model being built: memory that nothing wrote, ties that broke, and who made each layer."""
 
 import inspect
+import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from initcheck.probe import moments
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.pretrained import is_marked_loaded
 from initcheck.probe.sharded import whole
 from initcheck.record import Build
 
@@ -28,7 +30,7 @@ class Watch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.loaded: set[str] = set()
+        self._loaded: dict[int, int] = {}  # a parameter's id: its version once loaded
         self.finds_origins = True
         self.origins: WeakKeyDictionary[nn.Module, tuple[str, int]] = WeakKeyDictionary()
         self._assigned: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
@@ -55,7 +57,17 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _EMPTIES and result.dtype == torch.bool and result.ndim:
             result.view(torch.uint8).fill_(_UNWRITTEN_BYTE)  # PyTorch's own filler, True, is a valid value
+        elif func is Tensor.copy_ and isinstance(result, nn.Parameter) and _loading_from_file(args[1]):
+            self.note_loaded(result)
         return result
+
+    def note_loaded(self, parameter: Tensor) -> None:
+        self._loaded[id(parameter)] = parameter._version
+
+    def loaded(self, anatomy: Anatomy) -> frozenset[str]:
+        """What was filled from a file, and not written since."""
+        parameters = anatomy.parameters.items()
+        return frozenset(name for name, p in parameters if self._loaded.get(id(p)) == p._version or is_marked_loaded(p))
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         # A token outlives the parameter, so it still shows the tie after `to_empty` has replaced both ends.
@@ -81,9 +93,16 @@ class Watch(TorchFunctionMode):
             watched=True,
             unfilled=tuple(name for name, buffer in anatomy.buffers.items() if unwritten(buffer)),
             broken_ties=tuple(tuple(names.values()) for names in groups.values() if len(names) > 1),
-            loaded=frozenset(self.loaded),
+            loaded=self.loaded(anatomy),
             origins={name: self.origins[module] for name, module in anatomy.modules.items() if module in self.origins},
         )
+
+
+def _loading_from_file(source: Any) -> bool:
+    """Inside `load_state_dict`, from memory that a file gave: unlike a model's own, that cannot be resized."""
+    if sys._getframe(2).f_code.co_name != "_load_from_state_dict":
+        return False
+    return type(source) is Tensor and source.layout == torch.strided and not source.untyped_storage().resizable()
 
 
 def unwritten(tensor: Tensor) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from initcheck import memory, progress
 from initcheck.probe import moments, samples
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.pretrained import is_marked_loaded, looks_trained
 from initcheck.probe.sharded import whole
 from initcheck.record import Parameter, Use
 
@@ -87,7 +88,9 @@ def describe_parameters(
             clones,
             grad_norms.get(name),
         )
-    for name in _pretrained(anatomy, found, evidence, loaded):
+    marked = {name for name in found if name in loaded or is_marked_loaded(anatomy.parameters[name])}
+    unknown = [p for p in found.values() if p.name not in marked and math.isfinite(p.mean)]
+    for name in marked | looks_trained(unknown, evidence):
         found[name] = found[name]._replace(pretrained=True)
     return found
 
@@ -167,18 +170,3 @@ def _clones(values: Tensor, unit_axis: int, *, constant: bool) -> float:
 def _trained_evidence(row: _Rows, sampled: _Figures, width: int) -> float:
     """How much more the rows' lengths vary than those of independent draws: about 1 when fresh."""
     return row.unevenness / math.sqrt(max(sampled.kurtosis + 2, 0.8) / (4 * width))
-
-
-def _pretrained(
-    anatomy: Anatomy, found: dict[str, Parameter], evidence: dict[str, float], loaded: frozenset[str]
-) -> set[str]:
-    """Parameters known to be loaded, or else those that look trained in a model where most do."""
-    marked = {
-        name for name in found if name in loaded or getattr(anatomy.parameters[name], "_is_hf_initialized", False)
-    }
-    judged = [value for name, value in evidence.items() if anatomy.parameters[name].numel() >= 4096]
-    if marked or sum(value > 1.7 for value in judged) <= len(judged) / 2:
-        return {name for name in marked if math.isfinite(found[name].mean)}
-    fresh = {found[name].module for name, value in evidence.items() if value < 1.25}
-    fresh |= {p.module for p in found.values() if p.constant and p.use.job in _MIXERS}
-    return {name for name, p in found.items() if p.module not in fresh and math.isfinite(p.mean)}

@@ -1,13 +1,14 @@
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule, times
+from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule
 from initcheck.settings import Thresholds
-from initcheck.structure import Structure
+from initcheck.structure import Structure, role_of
 
 _LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
 _SMALLEST_GAIN = 0.03
@@ -21,7 +22,8 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     Its gain, std times sqrt(fan): over 5 or under 0.03 by whichever fan is kinder. And its std against
-    the same matrix in the other blocks: 6x from their median. It warns, and fails when six or more
+    the same matrix in the other blocks: 6x from their median, or 18x where their shapes differ.
+    It warns, and fails when six or more
     layers of the main path are too small.
 
     ## Why it matters
@@ -40,24 +42,7 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     if len(tiny) >= _MANY:
         hits = [hit._replace(severity="fail") if hit.kind == "small" else hit for hit in hits]
     flagged = {hit.where[0] for hit in hits}
-    usual: dict[int, float] = {}
-    for matrix in model.matrices:
-        group = model.peers[matrix.name]
-        if len(group) > 2 and matrix.name not in flagged and matrix.use.direct and matrix.std > 0:
-            if id(group) not in usual:
-                usual[id(group)] = median(p.std for p in group if p.std > 0)
-            change = matrix.std / usual[id(group)]
-            if factor(change) > _AMONG_PEERS * (3 if matrix.pretrained else 1) and not _small_by_design(
-                model, matrix, change
-            ):
-                size = times(change, "larger by", "smaller by")
-                message = f"{matrix.name} has std {number(matrix.std)}, {size} than its role in other blocks"
-                fix = partial(remedy.redraw, model, matrix, like_peers=True)
-                hits.append(
-                    Hit(
-                        "warn", (matrix.name,), message, factor(change), _AMONG_PEERS, fix, model.place(matrix), "peers"
-                    )
-                )
+    hits += [hit for hit in _among_peers(model) if hit.where[0] not in flagged]
     for table in model.fresh_tables:
         if table.rms > _LARGEST_GAIN and table.use.direct:
             message = f"{table.name} has std {number(table.std)}, where an embedding calls for 1 or less"
@@ -66,13 +51,36 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     yield from sorted(hits, key=lambda hit: hit.at)
 
 
+def _among_peers(model: Structure) -> Iterator[Hit]:
+    """Against the same shape and role; or, with too few of those, against the role in all shapes."""
+    roles = defaultdict(list)
+    for matrix in model.matrices:
+        if matrix.std > 0:
+            roles[role_of(matrix.name), matrix.pretrained].append(matrix)
+    for group in (group for group in roles.values() if len(group) > 2):
+        shapes = defaultdict(list)
+        for matrix in group:
+            shapes[matrix.shape].append(matrix.std)
+        usual = {shape: median(stds) for shape, stds in shapes.items() if len(stds) > 2}
+        any_std, any_gain = median(p.std for p in group), median(p.gain for p in group)
+        for matrix in group:
+            change, limit = (
+                matrix.std / usual.get(matrix.shape, any_std),
+                _AMONG_PEERS * (3 if matrix.pretrained else 1),
+            )
+            if matrix.shape not in usual:
+                change, limit = min(change, matrix.gain / any_gain, key=factor), 3 * limit
+            position = model.place(matrix)
+            if factor(change) > limit and not (change < 1 and position in model.heads):
+                size = f"{number(factor(change))}x {'more' if change > 1 else 'less'}"
+                message = f"{matrix.name} has std {number(matrix.std)}, {size} than its role has in other blocks"
+                fix = partial(remedy.redraw, model, matrix, like_peers=True)
+                yield Hit("warn", (matrix.name,), message, factor(change), limit, fix, position, "peers")
+
+
 def _rescaled(model: Structure, matrix: Parameter) -> bool:
     after = next(model.following(model.place(matrix)), None)
     return after is not None and model.layers[after].role == "adjust" and not model.layers[after].parameters
-
-
-def _small_by_design(model: Structure, matrix: Parameter, change: float) -> bool:
-    return change < 1 and model.place(matrix) in model.heads
 
 
 def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:

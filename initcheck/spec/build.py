@@ -57,10 +57,10 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
             model = _construct(source, device, batch, watch, sharded)
         with seeded(shard.rank_seed(spec.seed, device), device) if sharded else nullcontext():
             _set_up(model, spec.model.setup)
-        loaded = []
         if spec.model.checkpoint:
             progress.update("loading the checkpoint")
-            loaded = load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh)
+            for tensor in load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh):
+                watch.note_loaded(tensor)
         if spec.model.lora is not None:
             with _stage("adding LoRA"):
                 model = libraries.with_lora(model, spec.model.lora)
@@ -69,15 +69,7 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
     with about_the_batch(source):
         task = batches.make_task(source, model, batch)
     anatomy = materialized(model, task)
-    filled = {id(tensor) for tensor in loaded}
-    watch.loaded = {
-        name
-        for name, p in anatomy.parameters.items()
-        if id(p) in filled
-        or (spec.model.timm and spec.model.pretrained and not _is_new_timm_head(name, model, spec.model.args))
-    }
-    watch.loaded |= {name for name, p in anatomy.parameters.items() if getattr(p, "_is_hf_initialized", False)}
-    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded)
+    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded(anatomy))
     case = Case(
         model, task, watch.summary(anatomy), source.name, spec.thresholds, spec.ignore, spec.optimizer.model_dump()
     )
@@ -90,13 +82,6 @@ def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
     with seeded(seed, torch.device("cpu")), watch.watching(), _stage("building the model"):
         model = _as_model(factory(), getattr(factory, "__name__", "the function"))
     return model, watch.summary(Anatomy(model))
-
-
-def _is_new_timm_head(name: str, model: Any, args: dict[str, Any]) -> bool:
-    config = model.pretrained_cfg
-    heads = [config["classifier"]] if isinstance(config["classifier"], str) else config["classifier"]
-    redrawn = args.get("num_classes", config["num_classes"]) != config["num_classes"]
-    return "lora_" in name or (redrawn and name.rpartition(".")[0].endswith(tuple(heads)))
 
 
 def _construct(source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool) -> nn.Module:
