@@ -25,6 +25,7 @@ Role = Literal[
     "other",
 ]
 Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "unused"]
+Mixing = Literal["attention", "recurrence", "axis", "pooling", "reshape"]
 MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
 
 
@@ -179,7 +180,7 @@ class Pass(NamedTuple):
 
 class Leak(NamedTuple):
     module: str
-    how: str
+    how: Mixing
     change: float  # of one sample's output when the others change, relative to its size
     certain: bool  # axis 0 is known to hold the samples
 

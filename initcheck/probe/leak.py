@@ -14,38 +14,36 @@ from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.roles import Call
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task, main_output, select
-from initcheck.record import Leak
+from initcheck.record import Leak, Mixing
 
-_RESHAPES = "reshapes where it should transpose"
-_POOLS = "pools over the batch"
 _ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
 
 
-def mixes_samples(call: Call, batch: int) -> str | None:
+def mixes_samples(call: Call, batch: int) -> Mixing | None:
     """How this call might mix samples."""
     op, shape = call.op, call.operands[0][0].shape
     if batch < 2 or not shape:
         return None
     if op == "multi_head_attention_forward" and len(call.args[1]) == batch:
-        return "attends across the batch"
+        return "attention"
     if op == "scaled_dot_product_attention" and call.argument(1, "key").shape[-2] == batch:
-        return "attends across the batch"
+        return "attention"
     if op in ops.RECURRENT and len(shape) == 3 and shape[int(call.args[-1])] == batch:
-        return "steps through the batch"
+        return "recurrence"
     if op in _ALONG_ONE_AXIS:
         axis = call.argument(1, "dim")
         if isinstance(axis, int) and shape[axis % len(shape)] == batch:
-            return f"takes a {op} across the batch"
+            return "axis"
     if op in ("mean", "sum") and shape[0] == batch and len(shape) > 1 and call.argument(1, "dim") == 0:
-        return _POOLS
+        return "pooling"
     if op in ops.RESHAPES and batch in shape and batch in call.output.shape:
         before, after = shape, call.output.shape
         if math.prod(before[: before.index(batch)]) != math.prod(after[: after.index(batch)]):
-            return _RESHAPES
+            return "reshape"
     return None
 
 
-def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, str]]) -> Leak | None:
+def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]]) -> Leak | None:
     # A recurrence over the batch leaves its first or its last sample alone.
     batch, middle = task.batch, task.batch // 2
     if task.step or task.batch_axis:
@@ -66,8 +64,8 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, str]]) 
     # Axis 0 of a given batch may be time or a graph's nodes. It is not, if the model pools another axis away.
     first = task.inputs[0]
     pools_sequence = first.ndim > 1 + first.is_floating_point() and together.ndim == 2
-    module, how = min(suspects, key=lambda suspect: suspect[1] in (_RESHAPES, _POOLS))  # the most often innocent
-    return Leak(module, how, change, certain=how != _POOLS and (task.batch_axis == 0 or pools_sequence))
+    module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", "pooling"))  # the most often innocent
+    return Leak(module, how, change, certain=how != "pooling" and (task.batch_axis == 0 or pools_sequence))
 
 
 def _output(anatomy: Anatomy, task: Task) -> Tensor:

@@ -18,7 +18,7 @@ from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import floats_in, tensors_in
 from initcheck.probe.tracer import Tracer
-from initcheck.record import Loss, Pass, Use
+from initcheck.record import Loss, Mixing, Pass, Use
 
 
 class Sweep(NamedTuple):
@@ -27,7 +27,7 @@ class Sweep(NamedTuple):
     uses: dict[str, Use]
     buffers_read: dict[str, int]
     unregistered: tuple[str, ...]
-    suspects: list[tuple[str, str]]
+    suspects: list[tuple[str, Mixing]]
 
 
 def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None = None) -> Sweep:

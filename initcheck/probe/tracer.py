@@ -23,7 +23,7 @@ from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
 from initcheck.probe.tensors import floats_in, tensors_in
-from initcheck.record import Role, Traits, Use
+from initcheck.record import Mixing, Role, Traits, Use
 
 _POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
 _ASIDE: tuple[Role, Traits] = ("aside", Traits())
@@ -55,7 +55,7 @@ class Tracer(TorchFunctionMode):
         self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
         self.strangers: dict[int, tuple[Tensor, str]] = {}
         self.losses: list[tuple[Call, int | None]] = []
-        self.suspects: list[tuple[str, str]] = []
+        self.suspects: list[tuple[str, Mixing]] = []
 
     @contextmanager
     def following(self) -> Iterator[None]:

@@ -79,11 +79,8 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         std = min(0.02, named[0].std / (cause.value or 1))
         yield from ((table.name, _normal(std)) for table in model.fresh_tables if table.std > named[0].std / 10)
     elif cause.rule == "drowned-term":
-        smaller = "the fixed term" in cause.message
         yield from (
-            (p.name, _normal(p.std * (cause.value or 1) ** (-1 if smaller else 1)))
-            for p in inside
-            if p.use.job in ("embedding", "matrix")
+            (p.name, _normal(p.std / (cause.value or 1))) for p in inside if p.use.job in ("embedding", "matrix")
         )
     elif cause.rule == "active-adapter":
         yield from ((p.name, {"scheme": "zeros"}) for p in inside)

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 
 from initcheck.rules import remedy
-from initcheck.rules.base import Hit, number, rule
+from initcheck.rules.base import Hit, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -35,12 +35,12 @@ def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         signal, fixed, source = model.layers[parents[0]], layer.traits.fixed_term, model.matrix_at(position)
         other = math.sqrt(max(layer.rms**2 - signal.rms**2, 0)) if layer.rms < 1e100 else 0
         if fixed and signal.rms > _FIXED_TERM * fixed:
-            excess, limit, message = (signal.rms / fixed, _FIXED_TERM, f"{signal.label} is {{}}x the fixed term")
+            share, limit = signal.rms / fixed, _FIXED_TERM
         elif other > _SIGNAL * signal.rms > 0 and position in model.on_main:
-            excess, limit, message = (other / signal.rms, _SIGNAL, f"{signal.label} is {{}}x smaller than the term")
+            share, limit = signal.rms / other, 1 / _SIGNAL
         else:
             continue
-        wanted = source.std * (fixed or other) / signal.rms if source else 0
-        fix = f"nn.init.normal_({remedy.tensor(source.name)}, std={wanted:.2g})" if source else ""
-        text = f"{number(excess).join(message.rsplit('{}', 1))} added to it, so one drowns the other"
-        yield Hit("warn", (model.blame(parents[0]),), text, excess, limit, fix, position)
+        size = f"{number(factor(share))}x {'larger' if share > 1 else 'smaller'}"
+        message = f"{signal.label} is {size} than the term added to it, so one drowns the other"
+        fix = f"nn.init.normal_({remedy.tensor(source.name)}, std={source.std / share:.2g})" if source else ""
+        yield Hit("warn", (model.blame(parents[0]),), message, share, limit, fix, position)

@@ -4,6 +4,15 @@ from initcheck.rules.base import Hit, Skipped, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
+# What the layer does, and the usual remedy.
+_WAYS = {
+    "attention": ("attends across the batch", "batch_first=True"),
+    "recurrence": ("steps through the batch", "batch_first=True"),
+    "axis": ("works along the batch axis", "dim=-1"),
+    "pooling": ("pools over the batch", "x.mean(1)"),
+    "reshape": ("reshapes where it should transpose", "x.transpose(0, 1)"),
+}
+
 
 @rule()
 def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
@@ -24,13 +33,10 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     time or a graph's nodes, and for a mean over the batch, this only warns.
     """
     if leak := model.record.leak:
+        does, fix = _WAYS[leak.how]
         message = (
-            f"{leak.module or 'the model'} {leak.how}: "
-            f"a sample's output moves by {leak.change:.0%} when the others change"
+            f"{leak.module or 'the model'} {does}: a sample's output moves by {leak.change:.0%} when the others change"
         )
-        fix = "batch_first=True" if "across the batch" in leak.how or "through" in leak.how else "x.transpose(0, 1)"
-        fix = "dim=-1" if leak.how.startswith("takes") else fix
-        fix = "x.mean(1)" if leak.how.startswith("pools") else fix
         yield Hit(
             "fail" if leak.certain else "warn",
             (leak.module or model.blame(max(model.seen.sinks, default=0)),),
