@@ -1,6 +1,7 @@
 """For each rule, a small model that has the fault; and healthy models that look as if they had one."""
 
 import copy
+import textwrap
 
 import pytest
 import torch
@@ -333,7 +334,8 @@ def test_many_fading_layers_are_one_cause(dropout):
 @pytest.mark.parametrize("build", [unfilled, lambda: mlp(scale=0), lambda: default_stack(10), lambda: mlp(scale=20)])
 def test_the_printed_remedy_mends_the_model(build):
     report, model = check(build), build()
-    exec(report.causes[0].fix, {"model": model, "nn": nn, "torch": torch})
+    printed = str(report).partition("      fix")[2].partition("\n\n")[0]
+    exec(textwrap.dedent(" " * 9 + printed), {"model": model, "nn": nn, "torch": torch})
     assert report.verdict == "fail"
     assert check(model).verdict != "fail"
 

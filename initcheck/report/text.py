@@ -1,8 +1,9 @@
 """The terminal report: what was checked, the layers, the findings, and the verdict last."""
 
 import shlex
+import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
@@ -60,7 +61,7 @@ def finding_lines(finding: Finding, symptoms: Sequence[Finding] = (), *, verbose
         lines += _detail("" if number else "hence", f"{symptom.rule}: {symptom.message}")
     if len(symptoms) > 3 and not verbose:
         lines += _detail("", f"and {', '.join(dict.fromkeys(symptom.rule for symptom in symptoms[3:]))}")
-    for number, fix in enumerate(finding.fix.splitlines()):
+    for number, fix in enumerate(_code_lines(finding.fix)):
         lines += _detail("" if number else "fix", fix, "green")
     return lines
 
@@ -71,6 +72,15 @@ def summary_lines(reports: Sequence[Report]) -> list[Text]:
     return verdict_line(
         present[0], f"{counted(len(reports), 'spec')}: {', '.join(f'{counts[v]} {v}' for v in present)}"
     )
+
+
+def _code_lines(fix: str) -> Iterator[str]:
+    """Comments and loop bodies on lines of their own, so that wrapped code can still be pasted."""
+    for line in fix.splitlines():
+        code, _, comment = line.partition("  # ")
+        head, colon, body = code.partition(": ") if code.startswith("for ") else (code, "", "")
+        yield from (f"{head}:", f"    {body}") if colon else (code,)
+        yield from (f"# {part}" for part in textwrap.wrap(comment, WIDTH - 15))
 
 
 def _command(label: str, words: Sequence[str]) -> list[Text]:
