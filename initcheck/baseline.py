@@ -18,11 +18,12 @@ class _Entry(BaseModel):
     mean: float | None
     std: float | None
     kurtosis: float | None = None
+    outlier: float | None = None
     activation: str | None = None
 
     def stored(self) -> Stored:
         mean, std = (math.nan if value is None else value for value in (self.mean, self.std))
-        return Stored(self.name, self.shape, mean, std, self.kurtosis or 0.0, self.activation)
+        return Stored(self.name, self.shape, mean, std, self.kurtosis or 0.0, self.outlier or 0.0, self.activation)
 
 
 class _Report(BaseModel):

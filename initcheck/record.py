@@ -219,6 +219,7 @@ class Stored(NamedTuple):
     mean: float
     std: float
     kurtosis: float = 0.0
+    outlier: float = 0.0
     activation: str | None = None
 
 

@@ -2,7 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
-from models import CONFIGS, LAYERS
+import torch
+from models import CONFIGS, LAYERS, check, mlp
 
 TRANSFORMER = CONFIGS / "transformer.yaml"
 
@@ -33,6 +34,13 @@ def test_a_change_of_distribution_or_of_signal_alone_fails(cli, run_json):
     assert "kurtosis" in drift(run_json(spec, "--baseline", "base.json", "--set", "init=he_uniform"))[0]["message"]
     moved = run_json(spec, "--baseline", "base.json", "--set", "input.std=4")
     assert drift(moved)[0]["where"] == ["input"]
+
+
+def test_one_stray_value_is_no_drift():
+    model = mlp(width=256)
+    Path("base.json").write_text(json.dumps(check(model, torch.randn(48, 256)).to_dict()))
+    model[2].weight.data[0, 0] = 100 * model[2].weight.std()
+    assert not drift(check(model, torch.randn(48, 256), baseline="base.json").to_dict())
 
 
 def test_another_activation_fails(cli, run_json, write):

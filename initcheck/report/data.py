@@ -83,6 +83,7 @@ def _parameter(parameter: Parameter) -> dict[str, Any]:
         "std": parameter.std,
         "grad_norm": parameter.grad_norm,
         "kurtosis": parameter.kurtosis,
+        "outlier": parameter.outlier,
         "shape": parameter.shape,
         "trainable": parameter.trainable,
         "pretrained": parameter.pretrained,

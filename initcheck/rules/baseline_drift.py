@@ -10,6 +10,7 @@ from initcheck.structure import Structure
 
 _EVIDENCE = 5.5  # standard errors: under 1% false alarms for a model of 10,000 tensors
 _ROUNDING = 0.01
+_STRAY = 10  # stds
 _FEWEST = 8  # values, to tell a random tensor's distribution
 Named = TypeVar("Named", Stored, Layer)
 
@@ -66,7 +67,10 @@ def _parameter_moved(now: Parameter, then: Stored) -> str | None:
         return None
     # The error of a log std, from the kurtosis; no less than a normal distribution's.
     error = math.sqrt((max(now.kurtosis, then.kurtosis, 0) + 2) / (2 * max(count - 1, 1)))
-    if math.log(factor(ratio(now.std, then.std))) > _student(count - 1) * error + _ROUNDING:
+    # Truncated-normal sampling puts a value on its far bound now and then; allow for a few.
+    stray = max(now.outlier, then.outlier)
+    strays = math.log1p(3 * stray**2 / count) / 2 if stray > _STRAY else 0
+    if math.log(factor(ratio(now.std, then.std))) > _student(count - 1) * error + _ROUNDING + strays:
         return f"has std {number(now.std)}, and had {number(then.std)}"
     tails = sorted((now.kurtosis, then.kurtosis))
     if count >= 1024 and tails[0] < -1.05 and tails[1] > -0.45:
@@ -109,6 +113,8 @@ def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]
             yield Hit("fail", (layer.module or layer.name,), message, fix=_FIX, kind="activation")
         inherited = [moved[parent] for parent in layer.parents]
         if moved[-1] is None or None in inherited or layer.role in ("aside", "dropout"):
+            continue
+        if model.is_pretrained(len(moved) - 1):  # a few huge values, which depend on the batch, set its size
             continue
         known = [change for change in inherited if change is not None]
         # A bounded layer may pass on none of the change, and a product that of all its inputs.
