@@ -1,4 +1,7 @@
-"""Every command and format as a whole process, as a multiple of `python -c "import torch"`. Linux only."""
+"""Every command and format as a whole process, as a multiple of `python -c "import torch"`. Linux only.
+
+python benchmarks/commands.py [WORD...]    only the rows whose label has one of these words
+"""
 
 import os
 import subprocess
@@ -43,6 +46,8 @@ def main():
     base, memory = measured("-c", "import torch")
     print(f"import torch: {base:.2f} s, {memory:.0f} MiB")
     for label, arguments in commands.items():
+        if sys.argv[1:] and not any(word in label for word in sys.argv[1:]):
+            continue
         seconds, memory = measured("-m", "initcheck", *arguments)
         print(f"{label}: {seconds / base:.2f} ({seconds:.2f} s, {memory:.0f} MiB)", flush=True)
 

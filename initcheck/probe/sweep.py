@@ -95,11 +95,13 @@ def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     anatomy = tracer.anatomy
     norms: dict[str, moments.Pending] = {}
 
+    large = anatomy.device.type == "cpu" and sum(p.nbytes for p in anatomy.parameters.values()) > memory.GIB
+
     def take(name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
             norms[name] = moments.norm(moments.real(sharded.whole_gradient(anatomy, parameter.grad)))
             parameter.grad = None
-            memory.released(parameter.nbytes if parameter.is_cpu else 0)
+            memory.released(parameter.nbytes if large else 0)
 
     for name, parameter in anatomy.parameters.items():
         # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
