@@ -12,6 +12,7 @@ from initcheck.rules.base import RANK, Hit, Severity, Skipped
 from initcheck.settings import Ignore, Thresholds
 from initcheck.structure import Structure
 
+VERDICTS = ("pass", "warn", "fail")  # from best to worst
 _MOST_REMEDIES = 12
 _PARAMETER = re.compile(r"(?<=get_parameter)\(('[\w.]+')\)")
 
@@ -76,7 +77,7 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
 
 
 def verdict(findings: Iterable[Finding]) -> str:
-    return ("pass", "warn", "fail")[max((RANK[finding.severity] for finding in findings), default=0)]
+    return VERDICTS[max((RANK[finding.severity] for finding in findings), default=0)]
 
 
 def _cause_of(hit: Hit, causes: list[tuple[str, bool, int]], *, anywhere: bool) -> str | None:

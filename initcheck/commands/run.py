@@ -10,7 +10,7 @@ from initcheck.baseline import read_baseline
 from initcheck.commands import output
 from initcheck.commands.session import Session, release
 from initcheck.errors import InitcheckError
-from initcheck.findings import check_ignores
+from initcheck.findings import VERDICTS, check_ignores
 from initcheck.report import ci, data
 from initcheck.report.lines import plain
 from initcheck.report.report import Report, SeedRun
@@ -76,7 +76,7 @@ def check_target(target: str, session: Session, checks: Checks) -> Report:
         for seed in range(source.spec.seed + 1, source.spec.seed + checks.seeds):
             report = check_source(source.changed({"seed": seed}), session, replace(checks, write_spec=None))
             runs.append(SeedRun(seed, report.findings))
-            worst = max(worst, report, key=lambda each: ("pass", "warn", "fail").index(each.verdict))
+            worst = max(worst, report, key=lambda each: VERDICTS.index(each.verdict))
     except (Exception, SystemExit) as error:
         failed = session.failure(target, error)
         return failed if seed is None else replace(failed, error=f"with seed {seed}: {failed.error}")

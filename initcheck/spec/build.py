@@ -93,9 +93,12 @@ def _construct(source: Source, device: torch.device, batch: Any, watch: Watch, s
     with torch.device("meta") if spec.model.meta else _placed_as_built(host, dtype):
         if spec.model.factory:
             made = imports.call(spec.model.factory, spec.model.args, source)
+        elif spec.model.timm:
+            made = libraries.from_timm(source)
+        elif spec.model.hydra:
+            made = libraries.from_hydra(source)
         else:
-            library = "timm" if spec.model.timm else "hydra" if spec.model.hydra else "transformers"
-            made = getattr(libraries, f"from_{library}")(source)
+            made = libraries.from_transformers(source)
     model = unwrapped(_as_model(made, spec.model.factory or "the config"))
     if dtype and not spec.model.transformers:
         model.to(dtype)
