@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from initcheck.probe import moments
 from initcheck.probe.half import WideProducts
+from initcheck.probe.meter import Meter
 
 
 def reference(model, inputs, targets):
@@ -74,11 +76,15 @@ def test_figures_match_float64(make, shape, labels):
 def test_moments_hold_at_any_scale(power, offset, count, dtype):
     values = ((torch.randn(count, generator=torch.Generator().manual_seed(1)) + offset) * 10.0**power).to(dtype)
     exact = values.double()
-    ways = (moments.mean_and_std(values), moments.in_float64(values), *moments.row_means_and_stds(values[None, :5000]))
-    for (mean, std), part in zip(moments.fetch(ways), (exact, exact, exact[:5000]), strict=True):
-        assert std == pytest.approx(part.std().item(), rel=1e-4, abs=0)
-        assert abs(mean - part.mean().item()) <= 1e-5 * part.abs().max().item()
-    assert moments.norms([values]) == pytest.approx([exact.norm().item()], rel=1e-4, abs=0)
+    meter = Meter(1, waits=False)
+    with np.errstate(all="ignore"):
+        reading = meter.read("", values, values, 0, None)
+        meter.read_gradient(reading, values)
+    for mean, std in moments.fetch([reading.mean_and_std, moments.in_float64(values)]):
+        assert std == pytest.approx(exact.std().item(), rel=1e-4, abs=0)
+        assert abs(mean - exact.mean().item()) <= 1e-5 * exact.abs().max().item()
+    norms = [reading.grad_norm[0], *moments.norms([values])]
+    assert norms == pytest.approx([exact.norm().item()] * 2, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize(

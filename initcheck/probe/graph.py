@@ -50,8 +50,8 @@ class Node:
 
 
 class Graph:
-    def __init__(self, batch: int) -> None:
-        self.batch, self.meter = batch, Meter(batch)
+    def __init__(self, meter: Meter) -> None:
+        self.batch, self.meter = meter.batch, meter
         self.nodes: list[Node] = []
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.focus: tuple[Tensor, int] | None = None  # of the latest softmax over attention scores
@@ -74,15 +74,16 @@ class Graph:
         role: Role,
         parameters: tuple[str, ...] = (),
         traits: Traits = Traits(),  # noqa: B008 (immutable)
+        mean_and_std: moments.Pair | None = None,
     ) -> Node:
-        """Measures `tensor` now, before a later op can overwrite it, and makes it a layer."""
+        """Measures `tensor` before a later op can overwrite it, and makes it a layer."""
         values = moments.real(tensor)
         axis = self._unit_axis(values.shape, op, source)
         name = op if role == "input" else f"{module}.{op}()".lstrip(".")
         if role == "aside" and source.exact:
             reading = self.nodes[source.parents[0]].reading
         else:
-            reading = self.meter.read(name, values, axis)
+            reading = self.meter.read(name, tensor, values, axis, mean_and_std)
             if tensor.requires_grad:
                 hook = self._gradient_holder(tensor).register_hook(partial(self.meter.read_gradient, reading))
                 if tensor.is_leaf:  # any other hook goes with the graph
@@ -99,7 +100,6 @@ class Graph:
         return node
 
     def freeze(self) -> tuple[Layer, ...]:
-        self.meter.flush()
         nodes, readings = self.nodes, [node.reading for node in self.nodes]
         bounds = [ops.SATURATION.get(node.traits.activation or "", samples.UNBOUNDED) for node in nodes]
         profiles = samples.profiles([reading.grid for reading in readings], bounds)

@@ -1,21 +1,23 @@
 """Measuring activations and their gradients as they pass, without keeping them.
 
-A large tensor is reduced at once. For a small one the calls cost more than the arithmetic, so it is
-kept, and a few dozen are reduced together.
+On a CPU the cost is calls for a small tensor, and trips through memory for a large one. So a small one
+is measured by NumPy, whose calls are cheaper. A large one waits for the next op: if that is a batch
+norm, it has done the work already.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from initcheck import progress
-from initcheck.probe import moments, samples
+from initcheck.probe import batch_norm, moments, samples
 
-_SMALL = 1 << 14
-_WAITING = 64
+_SMALL = 10_000  # past this, NumPy's dot product may start threads of its own
+_ONES = np.ones(_SMALL, np.float32)
+_FITS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(slots=True)
@@ -23,57 +25,75 @@ class Reading:
     """The measurements of one tensor. Layers that merely pass it on share them."""
 
     name: str
+    grid: samples.Sample
     mean_and_std: moments.Pending = (np.nan, np.nan)
-    grid: Tensor = None  # type: ignore[assignment]
     grad_norm: moments.Pending | None = None
-    grad_values: Tensor | None = None
+    grad_values: samples.Sample | None = None
+
+
+class _Waiting(NamedTuple):
+    reading: Reading
+    tensor: Tensor
+    version: int
 
 
 class Meter:
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
-        self._count = 0
-        # By shape, dtype, device and unit axis; None in place of the axis marks gradients.
-        self._waiting: dict[tuple, list[tuple[Reading, Tensor]]] = defaultdict(list)
+    def __init__(self, batch: int, *, waits: bool) -> None:
+        self.batch, self._waits = batch, waits
+        self.missed = False  # code that the tracer cannot see overwrote a waiting tensor
+        self._waiting: _Waiting | None = None
+        # Small tensors are copied here: handing one to NumPy would forbid its owner to resize it.
+        self._scratch = np.empty(_SMALL, np.float32)
+        self._views: dict[torch.Size, tuple[Tensor, np.ndarray, np.ndarray]] = {}
 
-    def read(self, name: str, values: Tensor, unit_axis: int) -> Reading:
-        reading = Reading(name)
-        if values.numel() <= _SMALL:
-            self._wait(reading, values.clone(), unit_axis)  # a later op may overwrite it
+    def read(self, name: str, tensor: Tensor, values: Tensor, unit_axis: int, known: moments.Pair | None) -> Reading:
+        """`values` is `moments.real(tensor)`."""
+        if small := self._copied_if_small(values):
+            _, flat, ones = small
+            pair = moments.from_sums(float(flat.dot(ones)), float(flat.dot(flat)), len(flat))
+            grid = flat.take(samples.grid_places(values.shape, self.batch, unit_axis), mode="clip")
+            return Reading(name, grid, pair or moments.careful(values))
+        reading = Reading(name, samples.grid(values, self.batch, unit_axis))
+        if not known and self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
+            self.catch_up()
+            self._waiting = _Waiting(reading, tensor, tensor._version)
         else:
-            reading.mean_and_std = moments.mean_and_std(values)
-            reading.grid = samples.grid(values, self.batch, unit_axis)
+            reading.mean_and_std = known or moments.mean_and_std(values)
         return reading
+
+    def through_batch_norm(self, source: Tensor, output: Tensor, options: dict) -> moments.Pair | None:
+        """The output's mean and std, if the norm tells them."""
+        before, after = batch_norm.moments_around(source, output, options)
+        self.catch_up(before if self._waiting and self._waiting.tensor is source else None)
+        return after
+
+    def catch_up(self, known: moments.Pair | None = None) -> None:
+        """Call it before any op that might change an activation."""
+        if self._waiting:
+            (reading, tensor, version), self._waiting = self._waiting, None
+            self.missed |= tensor._version != version
+            reading.mean_and_std = known or moments.mean_and_std(tensor.detach())
 
     def read_gradient(self, reading: Reading, gradient: Tensor | None) -> None:
         if gradient is None:  # an unused output of an op with several
             return
         progress.update("backward pass, at", reading.name)
         gradient = moments.real(gradient)
-        if gradient.numel() <= _SMALL:
-            # Autograd adds in place only into gradients that nobody holds. A view would hold its whole base.
-            self._wait(reading, gradient if gradient._base is None else gradient.clone(), None)
+        if small := self._copied_if_small(gradient):
+            flat = small[1]
+            reading.grad_norm = moments.from_squares(float(flat.dot(flat)), gradient)
+            reading.grad_values = flat.take(samples.scattered_places(len(flat), samples.KEPT))
         else:
             reading.grad_norm, reading.grad_values = moments.norm(gradient), samples.scatter(gradient)
 
-    def flush(self) -> None:
-        for (shape, _, device, unit_axis), group in self._waiting.items():
-            readings = [reading for reading, _ in group]
-            rows = torch.stack([values for _, values in group]).reshape(len(group), -1)
-            if unit_axis is None:
-                kept = rows.index_select(1, samples.scattered_places(rows.shape[1], samples.KEPT, device))
-                for reading, norm, values in zip(readings, moments.row_norms(rows), kept, strict=True):
-                    reading.grad_norm, reading.grad_values = norm, values
-            else:
-                places, layout = samples.grid_places(shape, self.batch, unit_axis, device)
-                grids = rows.gather(1, places.expand(len(rows), -1)).view(-1, *layout)
-                for reading, pair, grid in zip(readings, moments.row_means_and_stds(rows), grids, strict=True):
-                    reading.mean_and_std, reading.grid = pair, grid
-        self._waiting.clear()
-        self._count = 0
-
-    def _wait(self, reading: Reading, values: Tensor, unit_axis: int | None) -> None:
-        self._waiting[values.shape, values.dtype, values.device, unit_axis].append((reading, values))
-        self._count += 1
-        if self._count >= _WAITING:
-            self.flush()
+    def _copied_if_small(self, values: Tensor) -> tuple[Tensor, np.ndarray, np.ndarray] | None:
+        """The copy as a tensor and as a flat array, and as many ones."""
+        if not (values.is_cpu and values.dtype in _FITS_FLOAT32):
+            return None
+        if (views := self._views.get(shape := values.shape)) is None:
+            if (count := shape.numel()) > _SMALL:
+                return None
+            flat = self._scratch[:count]
+            views = self._views[shape] = (torch.from_numpy(flat).view(shape), flat, _ONES[:count])
+        views[0].copy_(values)
+        return views

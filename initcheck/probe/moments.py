@@ -44,33 +44,29 @@ def mean_and_std(tensor: Tensor) -> Pending:
 def norm(tensor: Tensor) -> Pending:
     """The L2 norm, as the first of a pair so that `fetch` serves both."""
     flat = _flat(tensor)
-    count = flat.numel()
     if flat.is_cuda:
         parts = [torch.linalg.vector_norm(c, dtype=torch.float64) for c in flat.split(_DEVICE_CHUNK)]
         return torch.linalg.vector_norm(torch.stack(parts)).expand(2)
     squares = 0.0
     for chunk in _float32_chunks(flat):
         squares += _squares(chunk)
-    if count == 0 or _in_range(squares, count):
+    return from_squares(squares, flat)
+
+
+def from_squares(squares: float, tensor: Tensor) -> Pair:
+    """The tensor's norm from its float32 sum of squares, or taken anew where that cannot be trusted."""
+    count = tensor.numel()
+    if count == 0 or in_range(squares, count):
         return math.sqrt(squares), 0.0
-    mean, std = careful(flat)
+    mean, std = careful(tensor)
     return math.hypot(mean * math.sqrt(count), std * math.sqrt(count - 1)), 0.0
 
 
-def row_means_and_stds(rows: Tensor) -> list[Pending]:
-    if rows.is_cuda:
-        return list(torch.stack([rows.double().mean(1), rows.double().std(1).nan_to_num()], 1))
-    wide = rows.float()
-    totals, lengths = wide.sum(1).tolist(), torch.linalg.vector_norm(wide, dim=1).tolist()
-    pairs = (from_sums(total, length * length, rows.shape[1]) for total, length in zip(totals, lengths, strict=True))
-    return [pair or careful(rows[index]) for index, pair in enumerate(pairs)]
-
-
-def row_norms(rows: Tensor) -> list[Pending]:
+def _row_norms(rows: Tensor) -> list[Pending]:
     if rows.is_cuda:
         return list(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
     lengths = torch.linalg.vector_norm(rows.float(), dim=1).tolist()
-    return [(x, 0.0) if _in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)]
+    return [(x, 0.0) if in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)]
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -83,14 +79,14 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
         else:
             found[position] = norm(tensor)
     for group in small.values():
-        found.update(zip(group, row_norms(torch.stack(list(group.values())).reshape(len(group), -1)), strict=True))
+        found.update(zip(group, _row_norms(torch.stack(list(group.values())).reshape(len(group), -1)), strict=True))
     return [pair[0] for pair in fetch([found[position] for position in range(len(tensors))])]
 
 
 def from_sums(total: float, squares: float, count: int) -> Pair | None:
     """Mean and std from float32 sums, or None where those cannot be trusted."""
     deviations = squares - total * total / count
-    if count > 1 and _in_range(squares, count) and deviations > 0.1 * squares:
+    if count > 1 and in_range(squares, count) and deviations > 0.1 * squares:
         return total / count, math.sqrt(deviations / (count - 1))
     return None
 
@@ -134,7 +130,7 @@ def _squares(chunk: Tensor) -> float:
     return torch.linalg.vector_norm(rows).item() ** 2 + rest**2
 
 
-def _in_range(squares: float, count: int) -> bool:
+def in_range(squares: float, count: int) -> bool:
     return 1e-30 * count < squares < 1e37
 
 

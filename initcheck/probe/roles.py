@@ -41,6 +41,7 @@ class Meaning:
     pending: dict[str, Tensor] = field(default_factory=dict)
     mark: Mark | None = None
     linear: bool = True
+    mean_and_std: tuple[float, float] | None = None  # of the output, if known without reading it
 
 
 def meaning(call: Call, graph: Graph) -> Meaning:
@@ -167,7 +168,10 @@ def _norm(call: Call, graph: Graph) -> Meaning:
         return Meaning("gain", uses=uses)  # running statistics rescale by a constant
     epsilon = call.kwargs.get("eps") or torch.finfo(torch.float32).eps
     epsilon = epsilon**2 if call.op == "normalize" else epsilon
-    return Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
+    found = Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
+    if call.op == "batch_norm":
+        found.mean_and_std = graph.meter.through_batch_norm(call.operands[0][0], call.output, call.kwargs)
+    return found
 
 
 def _activation(call: Call, graph: Graph) -> Meaning:
@@ -232,7 +236,7 @@ def _sum(call: Call, graph: Graph) -> Meaning:
         return Meaning("adjust" if after_weight else None, uses=_all_as("bias" if after_weight else "shift", call))
     fixed = [tensor for tensor, tag in call.operands if not (tag.parents or tag.from_input)]
     if fixed and is_matrix(fixed[0]) and flowing[0][1].exact and fixed[0] is not call.output:
-        term = samples.scatter(fixed[0].detach()).float()
+        term = torch.as_tensor(samples.scatter(fixed[0].detach())).float()
         return Meaning("sum", pending={"fixed_term": term.square().mean().sqrt()})
     return Meaning()
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -15,16 +16,26 @@ SIZE = 4096
 KEPT = 512  # values kept for a histogram
 _IN_CACHE = 1 << 17  # values stacked at a time; from a device, all come in one transfer
 UNBOUNDED = (-math.inf, math.inf)
+Sample: TypeAlias = np.ndarray | Tensor  # a tensor while it is on a device
 
 
-def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
+def grid(tensor: Tensor, batch: int, unit_axis: int) -> Sample:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    places, shape = grid_places(tensor.shape, batch, unit_axis, tensor.device)
-    return _taken(tensor, places).view(shape)
+    places, shape = _on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis)
+    return kept(_taken(tensor, places)).reshape(shape)
 
 
-def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
-    return _taken(tensor, scattered_places(tensor.numel(), size, tensor.device))
+def scatter(tensor: Tensor, size: int = KEPT) -> Sample:
+    return kept(_taken(tensor, _on_device(tensor.device, scattered_places, tensor.numel(), size)[0]))
+
+
+def kept(own: Tensor) -> Sample:
+    """Only for a tensor that nobody else holds: one that NumPy has seen can never be resized."""
+    return _as_array(own) if own.is_cpu else own
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()).numpy()
 
 
 def _taken(tensor: Tensor, places: Tensor) -> Tensor:
@@ -32,32 +43,33 @@ def _taken(tensor: Tensor, places: Tensor) -> Tensor:
     return tensor.view(-1).index_select(0, places) if tensor.is_contiguous() else tensor.take(places)
 
 
-def by_shape(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], np.ndarray]]:
+def by_shape(tensors: Sequence[Sample]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Tensors of one shape stacked into one array, so that each figure takes one call per shape."""
     groups = defaultdict(list)
     for position, tensor in enumerate(tensors):
-        groups[tensor.shape, tensor.dtype, tensor.device].append(position)
-    for (shape, dtype, device), group in groups.items():
-        step = len(group) if device.type != "cpu" else max(1, _IN_CACHE // max(shape.numel(), 1))
+        groups[tensor.shape, tensor.dtype, tensor.device if isinstance(tensor, Tensor) else None].append(position)
+    for (shape, _, device), group in groups.items():
+        step = len(group) if device and device.type != "cpu" else max(1, _IN_CACHE // max(math.prod(shape), 1))
         for positions in (group[start : start + step] for start in range(0, len(group), step)):
-            stacked = torch.stack([tensors[position] for position in positions]).cpu()
-            yield positions, (stacked if dtype == torch.float64 else stacked.float()).numpy()
+            parts: list = [tensors[position] for position in positions]
+            yield positions, _as_array(torch.stack(parts).cpu()) if device else np.array(parts)
 
 
-def arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    found = {p: row for positions, rows in by_shape(tensors) for p, row in zip(positions, rows, strict=True)}
-    return [found[position] for position in range(len(tensors))]
+def arrays(tensors: Sequence[Sample]) -> list[np.ndarray]:
+    waiting = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    found = {id(waiting[p]): row for group, rows in by_shape(waiting) for p, row in zip(group, rows, strict=True)}
+    return [found[id(tensor)] if isinstance(tensor, Tensor) else tensor for tensor in tensors]
 
 
-def profiles(grids: Sequence[Tensor], bounds: Sequence[tuple[float, float]]) -> list[Profile]:
+def profiles(grids: Sequence[Sample], bounds: Sequence[tuple[float, float]]) -> list[Profile]:
     """`bounds` are the values at and beyond which each output counts as saturated."""
     found = {}
     for positions, values in by_shape(grids):
         with np.errstate(all="ignore"):
             columns = _figures(values, [bounds[position] for position in positions])
         flat = values.reshape(len(values), -1)
-        kept = flat[:, _places(flat.shape[1], KEPT)]
-        for position, figures, sample in zip(positions, np.stack(columns, 1).tolist(), kept, strict=True):
+        drawn = flat.take(scattered_places(flat.shape[1], KEPT), 1)
+        for position, figures, sample in zip(positions, np.array(columns).T.tolist(), drawn, strict=True):
             found[position] = Profile._make([*figures, sample])
     return [found[position] for position in range(len(grids))]
 
@@ -112,21 +124,20 @@ def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def _places(count: int, size: int) -> np.ndarray:
+def scattered_places(count: int, size: int) -> np.ndarray:
     if count <= size:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, size, replace=False))
 
 
-@lru_cache(maxsize=256)
-def scattered_places(count: int, size: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(_places(count, size)).to(device, non_blocking=True)
+@lru_cache(maxsize=512)
+def _on_device(device: torch.device, choose: Callable[..., np.ndarray], *arguments: Hashable) -> tuple[Tensor, tuple]:
+    places = choose(*arguments)
+    return torch.from_numpy(places.ravel()).to(device, non_blocking=True), places.shape
 
 
 @lru_cache(maxsize=256)
-def grid_places(
-    shape: tuple[int, ...], batch: int, unit_axis: int, device: torch.device
-) -> tuple[Tensor, tuple[int, ...]]:
+def grid_places(shape: tuple[int, ...], batch: int, unit_axis: int) -> np.ndarray:
     if len(shape) < 2:
         shape, unit_axis = (math.prod(shape), 1), 1
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -144,11 +155,10 @@ def grid_places(
     unit_count = min(units, SIZE // (row_count * position_count))
     row_count = min(rows, SIZE // (unit_count * position_count))
 
-    coordinates = np.unravel_index(_places(positions, position_count), sizes)
+    coordinates = np.unravel_index(scattered_places(positions, position_count), sizes)
     offsets = np.array(steps) @ np.stack(coordinates)
-    places = (
-        _places(rows, row_count)[:, None, None] * row_stride
+    return (
+        scattered_places(rows, row_count)[:, None, None] * row_stride
         + offsets[None, :, None]
-        + _places(units, unit_count)[None, None, :] * strides[unit_axis]
+        + scattered_places(units, unit_count)[None, None, :] * strides[unit_axis]
     )
-    return torch.from_numpy(places.ravel()).to(device, non_blocking=True), places.shape

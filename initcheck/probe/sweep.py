@@ -1,19 +1,20 @@
 """One traced forward and backward pass that leaves the model as it was."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
-from initcheck.probe import moments, sharded
+from initcheck.probe import sharded
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.backward import gradient_norms
 from initcheck.probe.chance import describe_loss
 from initcheck.probe.graph import Graph, Tag
 from initcheck.probe.half import quick_half_products
+from initcheck.probe.meter import Meter
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import floats_in, tensors_in
@@ -31,7 +32,14 @@ class Sweep(NamedTuple):
 
 
 def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None = None) -> Sweep:
-    graph, device = Graph(task.batch), anatomy.device
+    meter = Meter(task.batch, waits=not anatomy.distributed)  # ranks could not agree on a second try
+    with np.errstate(all="ignore"):  # each sum is checked for overflow
+        found = _sweep(anatomy, task, meter, after_forward)
+        return _sweep(anatomy, task, Meter(task.batch, waits=False), after_forward) if meter.missed else found
+
+
+def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[], None] | None) -> Sweep:
+    graph, device = Graph(meter), anatomy.device
     with preserved(list(anatomy.modules.values()), train=task.train) as undo, seeded(task.seed, device):
         task = task.copied_to(device)
         tracer = Tracer(anatomy, graph, undo)
@@ -39,13 +47,14 @@ def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None
             _enter_inputs(graph, task)
             with quick_half_products(anatomy, task.autocast):
                 objective, outputs = _forward(tracer, task)
+            meter.catch_up()
             if after_forward:
                 after_forward()
             sinks = tracer.tag_of(objective).parents
             loss = describe_loss(task, objective, tracer.losses)
             tracer.losses.clear()
             with quick_half_products(anatomy, task.autocast):
-                grad_norms = _backward(tracer, objective) if objective.requires_grad else {}
+                grad_norms = gradient_norms(tracer, objective) if objective.requires_grad else {}
         finally:
             sharded.release(anatomy)
             for hook in graph.hooks:
@@ -88,34 +97,3 @@ def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
             place = f"layer {frame.name}" if frame.name else "the model"
             stage = f"{place} ({type(frame.module).__name__}{own}), given {shapes},"
         raise InitcheckError(f"{stage} failed: {describe(error)}") from error
-
-
-def _backward(tracer: Tracer, objective: Tensor) -> dict[str, float]:
-    """Gradient norms. Each large gradient is freed as it arrives, unless more of it may follow."""
-    anatomy = tracer.anatomy
-    norms: dict[str, moments.Pending] = {}
-
-    large = anatomy.device.type == "cpu" and sum(p.nbytes for p in anatomy.parameters.values()) > memory.GIB
-
-    def take(name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            norms[name] = moments.norm(moments.real(sharded.whole_gradient(anatomy, parameter.grad)))
-            parameter.grad = None
-            memory.released(parameter.nbytes if large else 0)
-
-    for name, parameter in anatomy.parameters.items():
-        # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
-        in_parts = name in tracer.touched_without_grad and tracer.touches[name] > 1
-        if parameter.requires_grad and parameter.numel() > moments.SMALL and not (in_parts or anatomy.distributed):
-            tracer.graph.hooks.append(parameter.register_post_accumulate_grad_hook(partial(take, name)))
-    progress.update("backward pass")
-    try:
-        objective.backward()
-    except Exception as error:
-        raise InitcheckError(f"the backward pass failed: {describe(error)}") from error
-    for name, parameter in anatomy.parameters.items() if anatomy.distributed else ():
-        take(name, parameter)  # one at a time, since each is gathered whole
-    held = {name: p.grad for name, p in anatomy.parameters.items() if p.grad is not None}
-    found = dict(zip(held, moments.norms(list(held.values())), strict=True))
-    found |= {name: pair[0] for name, pair in zip(norms, moments.fetch(list(norms.values())), strict=True)}
-    return {name: found[name] for name in anatomy.parameters if name in found}

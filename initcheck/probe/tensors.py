@@ -47,6 +47,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def is_plainly_saved(node: Any, name: str) -> bool:
+    """Whether what autograd saved can be read at no cost. Under a checkpoint, reading would rerun the block."""
+    return getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", "unknown") is None
+
+
 def _parts(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return value

@@ -97,6 +97,8 @@ class Tracer(TorchFunctionMode):
         operands = [(tensor, self.tag_of(tensor)) for tensor in found]
         for tensor in ops.written_by(op, writes, args, kwargs):
             self._keep_before_write(tensor, op)
+        if op != "batch_norm" and found and (found[0].ndim or len(found) > 1):  # not for a norm's step counter
+            self.graph.meter.catch_up()
         result = func(*args, **kwargs)
         outputs = [args[0]] if op == "setitem" else tensors_in(result)
         if outputs and operands:
@@ -194,6 +196,7 @@ class Tracer(TorchFunctionMode):
                 role=role,
                 parameters=source.parameters,
                 traits=meaning.traits,
+                mean_and_std=meaning.mean_and_std,
             )
             node.pending.update(meaning.pending)
             tag = Tag((len(graph.nodes) - 1,), source.from_input)

@@ -1,0 +1,153 @@
+"""Figures that are worked out instead of read equal those that are read, also where a shortcut must stand back."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Net, check, mlp
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from initcheck.probe import gram, moments
+
+needs_shortcuts = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this PyTorch hides what autograd saved"
+)
+
+
+def calls_of(monkeypatch, module, name):
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(arguments) or original(*arguments))
+    return calls
+
+
+def normalized(change=lambda m: None, forward=lambda m, x: m.norm(m.conv(x)), **options):
+    model = Net(
+        lambda m, x: forward(m, x).relu_().mean((2, 3)), conv=nn.Conv2d(3, 32, 1), norm=nn.BatchNorm2d(32, **options)
+    )
+    with torch.no_grad():
+        for parameter in model.norm.parameters():
+            parameter.normal_()
+        change(model)
+    return model
+
+
+def assert_exact_layers(model, inputs):
+    layers = {layer["name"]: layer for layer in check(model, inputs).to_dict()["layers"]}
+    outputs = {}
+    for name, module in model.named_children():
+        module.register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out.detach().double()}))
+    model(inputs)
+    for name, output in outputs.items():
+        assert layers[name]["std"] == pytest.approx(output.std().item(), rel=1e-5, abs=0)
+        assert layers[name]["mean"] == pytest.approx(output.mean().item(), abs=1e-5 * output.abs().max().item())
+
+
+@needs_shortcuts
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"eps": 0.5}, {"track_running_stats": False}], ids=str)
+def test_a_batch_norm_spares_reading_both_its_sides(monkeypatch, options):
+    read = calls_of(monkeypatch, moments, "mean_and_std")
+    assert_exact_layers(normalized(**options), torch.randn(8, 3, 32, 32))
+    assert [tensor.shape[1] for (tensor,) in read] == [3, 32]  # the input, and the ReLU
+
+
+@given(power=st.integers(-25, 25), bias=st.sampled_from([0, 1, 1e4]), gain=st.sampled_from([0, 1e-4, 1]))
+def test_batch_norm_figures_hold_at_any_scale(power, bias, gain):
+    def change(m):
+        m.conv.weight *= 10.0**power
+        m.conv.bias *= bias * 10.0**power
+        m.norm.weight *= gain
+
+    torch.manual_seed(0)
+    assert_exact_layers(normalized(change), torch.randn(8, 3, 32, 32))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("case", ["in place", "unseen", "checkpoint", "channels last", "positional"])
+def test_a_tensor_is_measured_as_its_layer_made_it(case):
+    unseen = torch.jit.trace(lambda x: x.add_(5), torch.ones(2), check_trace=False)
+    forward = {
+        "in place": lambda m, x: m.norm(F.relu(m.conv(x), inplace=True)),
+        "unseen": lambda m, x: m.norm(unseen(m.conv(x))),
+        "checkpoint": lambda m, x: checkpoint(lambda x: m.norm(m.conv(x)), x, use_reentrant=False),
+        "channels last": lambda m, x: m.norm(m.conv(x.contiguous(memory_format=torch.channels_last))),
+        "positional": lambda m, x: torch.batch_norm(m.conv(x), m.norm.weight, None, None, None, True, 0.1, 1e-5, False),
+    }[case]
+    assert_exact_layers(normalized(forward=forward), torch.randn(8, 3, 32, 32))
+
+
+@given(
+    left=st.integers(-25, 15),
+    right=st.integers(-10, 15),
+    cancels=st.sampled_from([0, 0.9, 1 - 1e-4, 1]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_a_norm_from_gram_matrices_is_the_gradients(left, right, cancels, dtype):
+    torch.manual_seed(0)
+    inputs, gradient = torch.randn(1, 300).expand(2, -1) * 10.0**left, torch.randn(1, 200) * 10.0**right
+    inputs, gradient = inputs.to(dtype), torch.cat([gradient, -cancels * gradient]).to(dtype)
+    formed = (inputs.T @ gradient).double().norm().item()
+    assert gram.norm(inputs, gradient)[0] == pytest.approx(formed, rel=1e-4, abs=0)
+
+
+def with_penalty(m, x):
+    hidden = m.a(x.requires_grad_()).tanh()
+    return m.b(hidden + torch.autograd.grad(hidden.square().sum(), x, create_graph=True)[0])
+
+
+def shared_transpose(m, x):
+    weight = m.b.weight.t()
+    return m.a(x) @ weight @ weight
+
+
+def masked(m, x):
+    m.b.weight.register_hook(lambda gradient: gradient.tril())
+    return m.b(m.a(x))
+
+
+@needs_shortcuts
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("forward", "spared"),
+    [
+        (lambda m, x: m.b(m.a(x).relu_()), "ab"),
+        (lambda m, x: m.b(m.a(x.view(2, 4, -1)).relu_()).flatten(0, 1), "ab"),
+        (lambda m, x: m.a(x) @ m.b.weight, "ab"),
+        (lambda m, x: torch.addmm(x, m.a(x), m.b.weight, alpha=3), "a"),
+        (lambda m, x: m.b(m.b(m.a(x))), "a"),
+        (lambda m, x: m.b(m.a(x)) + m.b.weight[0], "a"),
+        (lambda m, x: m.b(m.a(x)).gather(1, torch.arange(128).expand(8, -1), sparse_grad=True), "ab"),
+        (shared_transpose, "a"),
+        (with_penalty, "b"),
+        (masked, "a"),
+        (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "a"),
+        (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), ""),
+    ],
+)
+def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, forward, spared, bias):
+    model = Net(forward, a=nn.Linear(128, 128, bias), b=nn.Linear(128, 128, bias))
+    inputs, targets = torch.randn(8, 128), torch.randint(128, (8,))
+    twin, taken = copy.deepcopy(model), calls_of(monkeypatch, gram, "norm")
+    report = check(model, inputs, targets=targets).to_dict()
+    F.cross_entropy(twin(inputs), targets).backward()
+    expected = {name: p.grad.double().norm().item() for name, p in twin.named_parameters() if p.grad is not None}
+    norms = {entry["name"]: entry["grad_norm"] for entry in report["parameters"] if entry["grad_norm"] is not None}
+    assert norms == pytest.approx(expected, rel=1e-5)
+    assert report["layers"][1]["grad_norm"] > 0
+    assert len(taken) == len(spared if bias else spared.replace("a", ""))
+
+
+def test_a_checked_model_can_be_freed_and_its_tensors_resized():
+    model, kept = mlp(width=128), []
+    model[0].register_forward_hook(lambda _, __, output: kept.append(output.detach()))
+    check(model, torch.randn(4, 128))
+    assert all(tensor.untyped_storage().resizable() for tensor in (*kept, *model.parameters()))
+    weight = weakref.ref(model[2].weight)
+    del model
+    gc.collect()
+    assert weight() is None
