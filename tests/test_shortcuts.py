@@ -121,7 +121,7 @@ def masked(m, x):
         (lambda m, x: torch.addmm(x, m.a(x), m.b.weight, alpha=3), "a"),
         (lambda m, x: m.b(m.b(m.a(x))), "a"),
         (lambda m, x: m.b(m.a(x)) + m.b.weight[0], "a"),
-        (lambda m, x: m.b(m.a(x)).gather(1, torch.arange(128).expand(8, -1), sparse_grad=True), "ab"),
+        (lambda m, x: (m.a(x) @ m.b.weight).gather(1, torch.arange(128).expand(8, -1), sparse_grad=True), "ab"),
         (shared_transpose, "a"),
         (with_penalty, "b"),
         (masked, "a"),
