@@ -95,8 +95,10 @@ def written_by(op: str, in_place: bool, args: tuple, kwargs: dict) -> list[Tenso
         targets = args[1:3]
     elif kwargs.get("max_norm") is not None:
         targets = args[1:2]
+    elif "out" in kwargs:
+        targets = (kwargs["out"],)
     else:
-        targets = (kwargs.get("out"),)
+        return []
     return tensors_in(targets)
 
 

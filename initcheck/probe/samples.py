@@ -76,6 +76,9 @@ def profiles(grids: Sequence[Sample], bounds: Sequence[tuple[float, float]]) -> 
 
 def unit_scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row divided by a power of two near its peak, which is exact and keeps its powers in range."""
+    squares = _dots(rows, rows)
+    if squares.min() > 1e-8 and squares.max() < 1e12:  # as nearly always
+        return rows, np.ones(len(rows))
     peak = np.maximum(rows.max(1), -rows.min(1))
     scale = np.ldexp(np.ones_like(peak), np.frexp(peak)[1] - 1)
     return rows / scale[:, None], scale.astype(np.float64)
@@ -85,7 +88,7 @@ def skew_and_kurtosis(scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count = scaled.shape[1]
     centred = scaled - scaled.mean(1, keepdims=True)
     squares = centred * centred
-    variance = squares.mean(1).astype(np.float64)
+    variance = np.einsum("ij->i", squares).astype(np.float64) / count
     varies = variance != 0
     skew = np.where(varies, _dots(squares, centred) / count / variance**1.5, 0)
     return skew, np.where(varies, _dots(squares, squares) / count / variance**2 - 3, 0)

@@ -2,29 +2,35 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
 from torch.distributions import Distribution
 
-_LEAVES = (int, float, bool, str, type(None))
+_LEAVES = {int, float, bool, str, type(None)}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    return tensors_among(_parts(value), {})
+
+
+def tensors_among(args: Iterable, kwargs: dict) -> list[Tensor]:
     found: list[Tensor] = []
-    for part in _parts(value):
-        if isinstance(part, Tensor):
-            found.append(part)
-        elif not isinstance(part, _LEAVES):
-            found += tensors_in(part)
+    for part in (*args, *kwargs.values()) if kwargs else args:
+        if type(part) not in _LEAVES:
+            found += [part] if isinstance(part, Tensor) else tensors_in(part)
     return found
 
 
+def is_float(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
 def floats_in(value: Any) -> list[Tensor]:
-    return [t for t in tensors_in(value) if (t.is_floating_point() or t.is_complex()) and t.numel()]
+    return list(filter(is_float, tensors_in(value)))
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

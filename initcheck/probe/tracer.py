@@ -4,7 +4,6 @@ A function mode sees every op and keeps a tag on each tensor that names the laye
 edges exist through frozen and detached layers too. Module hooks supply the names.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,15 +18,15 @@ from initcheck import progress
 from initcheck.probe import ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.graph import UNKNOWN, Graph, Tag
-from initcheck.probe.leak import mixes_samples
+from initcheck.probe.leak import MAY_MIX, mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
-from initcheck.probe.tensors import floats_in, tensors_in
+from initcheck.probe.tensors import floats_in, is_float, tensors_among, tensors_in
 from initcheck.record import Mixing, Role, Traits, Use
 
 _POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
 _ASIDE: tuple[Role, Traits] = ("aside", Traits())
-_JOB_RANK = {"unused": 0, "other": 1}
+_JOB_RANK = {"other": 1}
 
 
 @dataclass(slots=True)
@@ -50,7 +49,7 @@ class Tracer(TorchFunctionMode):
         self.anatomy, self.graph, self.undo = anatomy, graph, undo
         self.stack: list[Frame] = []
         self.uses: dict[str, Use] = {}
-        self.touches: Counter[str] = Counter()
+        self.touches: dict[str, int] = {}
         self.touched_without_grad: set[str] = set()
         self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
         self.strangers: dict[int, tuple[Tensor, str]] = {}
@@ -93,7 +92,7 @@ class Tracer(TorchFunctionMode):
         op, writes = ops.identify(func)
         if op in ops.QUERIES or op in ops.SHAPE_ONLY:
             return func(*args, **kwargs)
-        found = args[:1] if op in ops.FIRST_ONLY else tensors_in((*args, *kwargs.values()))
+        found = args[:1] if op in ops.FIRST_ONLY else tensors_among(args, kwargs)
         operands = [(tensor, self.tag_of(tensor)) for tensor in found]
         for tensor in ops.written_by(op, writes, args, kwargs):
             self._keep_before_write(tensor, op)
@@ -168,7 +167,7 @@ class Tracer(TorchFunctionMode):
             self.losses.append((call, self.settle(call.operands[0][0], "output")))
             graph.tag(output, _merged([self.tag_of(tensor) for tensor, _ in call.operands]))
             return
-        if self.stack and (how := mixes_samples(call, graph.batch)):
+        if op in MAY_MIX and self.stack and (how := mixes_samples(call, graph.batch)):
             self.suspects.append((self._here, how))
         if op not in ops.SAME_VALUES:
             self._interpret(call, outputs, source)
@@ -187,7 +186,7 @@ class Tracer(TorchFunctionMode):
             role = None
         elif frame is None or (within_attention and role in ("sum", "product", "gain", "dropout", "pool")):
             role = None
-        if role and output.ndim and floats_in(output):
+        if role and output.ndim and is_float(output):
             node = graph.add(
                 output,
                 source,
@@ -198,7 +197,7 @@ class Tracer(TorchFunctionMode):
                 traits=meaning.traits,
                 mean_and_std=meaning.mean_and_std,
             )
-            node.pending.update(meaning.pending)
+            node.pending |= meaning.pending
             tag = Tag((len(graph.nodes) - 1,), source.from_input)
             outputs = outputs[1:]
         elif output is call.operands[0][0] and call.op in ops.DROPOUTS:
@@ -213,7 +212,7 @@ class Tracer(TorchFunctionMode):
     def _note_uses(self, meaning: Meaning, layer: int | None) -> None:
         for tag, use in meaning.uses:
             for name in tag.parameters:
-                if _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses.get(name, Use()).job, 2):
+                if name not in self.uses or _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses[name].job, 2):
                     part = tag.bent and use.job == "matrix" and not self._is_the_matrix(name, tag)
                     self.uses[name] = Use("other", layer) if part else Use(use.job, layer, *use[2:5], not tag.bent)
 
@@ -224,14 +223,15 @@ class Tracer(TorchFunctionMode):
     def _count(self, call: Call) -> None:
         for tensor, tag in call.operands:
             if isinstance(tensor, nn.Parameter):
-                self.touches.update(tag.parameters)
+                for name in tag.parameters:
+                    self.touches[name] = self.touches.get(name, 0) + 1
                 if not torch.is_grad_enabled():
                     self.touched_without_grad.update(tag.parameters)
 
     def _enter(self, name: str, formula: bool, module: nn.Module, args: tuple, kwargs: dict) -> None:
         progress.update("forward pass, at", name)
         with torch._C.DisableTorchFunction():
-            inputs = [(t.shape, self.tag_of(t)) for t in tensors_in((*args, *kwargs.values()))]
+            inputs = [(t.shape, self.tag_of(t)) for t in tensors_among(args, kwargs)]
         self.stack.append(Frame(name, module, inputs, len(self.graph.nodes), formula))
 
     def _exit(self, module: nn.Module, args: tuple, result: Any) -> None:
@@ -273,17 +273,18 @@ class Tracer(TorchFunctionMode):
 def _merged(tags: list[Tag]) -> Tag:
     parents: tuple[int, ...] = ()
     parameters: tuple[str, ...] = ()
-    from_input = bent = False
+    from_input = data_bent = any_bent = False
     mark = None
-    for tag in tags:
-        if tag.parameters:
-            parameters += tag.parameters
-        if tag.parents and tag.parents != parents:
-            parents = tuple(sorted({*parents, *tag.parents})) if parents else tag.parents
-        from_input |= tag.from_input
-        mark = mark or tag.mark
-    bent = any(tag.bent for tag in tags if tag.parents or not parents)
-    return Tag(parents, from_input, False, tuple(dict.fromkeys(parameters)), bent, mark)
+    for own_parents, own_input, _, own_parameters, bent, own_mark in tags:
+        parameters += own_parameters
+        if own_parents:
+            parents = tuple(sorted({*parents, *own_parents})) if parents else own_parents
+            data_bent |= bent
+        from_input |= own_input
+        any_bent |= bent
+        mark = mark or own_mark
+    parameters = parameters and tuple(dict.fromkeys(parameters))
+    return Tag(parents, from_input, False, parameters, data_bent if parents else any_bent, mark)
 
 
 def _made_from(tensor: Tensor) -> Tensor | None:

@@ -17,6 +17,7 @@ from initcheck.record import Parameter, Use
 
 _SAMPLE = 1024
 _MIXERS = ("matrix", "recurrent")
+_UNUSED = Use()
 _NORMAL_MEDIAN = 0.6745  # of |x|, in stds
 
 
@@ -48,8 +49,8 @@ def describe_parameters(
             reduced[name] = _reduce_rows(values)
             drawn.append(samples.scatter(values, _SAMPLE))
         else:
-            drawn.append(values.flatten())
-        if uses.get(name, Use()).unit_axis == 1 and values.ndim > 1:
+            drawn.append(values if values.ndim == 1 else values.flatten())
+        if uses.get(name, _UNUSED).unit_axis == 1 and values.ndim > 1:
             across[name] = values[:4].transpose(0, 1).flatten(1).sum(1, dtype=torch.float32)
     with np.errstate(all="ignore"):
         figures, exact = _sample_figures(drawn)
@@ -58,7 +59,7 @@ def describe_parameters(
 
     found, evidence = {}, {}
     for name, sampled, (mean, std) in zip(names, figures, exact, strict=True):
-        tensor, use, row = anatomy.parameters[name], uses.get(name, Use()), rows.get(name)
+        tensor, use, row = anatomy.parameters[name], uses.get(name, _UNUSED), rows.get(name)
         peak, clones = sampled.peak, 0.0
         if row:
             count = tensor.numel() * (1 + tensor.is_complex())
