@@ -101,6 +101,9 @@ def run(
         checks = command.Checks(steps, seeds, baseline, write_spec)
         display = command.Display(format, file, colour, verbose, quiet, strict)
         if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from initcheck import memory
+
+            memory.hand_back_at_once()
             from initcheck.commands.ranks import run_on_ranks
 
             run_on_ranks(specs, session, checks, display)

@@ -1,6 +1,7 @@
 """Keeping memory low, and turning a shortage into an error before the kernel kills the process."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from initcheck.errors import InitcheckError, out_of_memory
 GIB = 2**30
 _ASSUMED = 256 * GIB  # where the system does not say
 _TRIM_EVERY = GIB // 8
+_M_MMAP_THRESHOLD = -3
 _released = 0
 
 
@@ -56,9 +58,23 @@ def released(size: int) -> None:
     """
     global _released
     _released += size
-    if _released > _TRIM_EVERY and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    if _released > _TRIM_EVERY:
+        _call_glibc("malloc_trim", 0)
         _released = 0
+
+
+def hand_back_at_once() -> None:
+    """Every large block, when it is freed. Otherwise the weights that FSDP gathers in turn add up to the model.
+
+    It holds for the rest of the process, so only the CLI asks for it, before it imports torch.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # each block is then mapped anew, at less cost in huge pages
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 17)
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), name):
+        getattr(libc, name)(*arguments)
 
 
 def _table(path: str) -> dict[str, int]:

@@ -1,12 +1,15 @@
 """Two gloo ranks on loopback."""
 
 import json
+import math
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from models import CONFIGS, ROOT
 
 META_MODEL = """
@@ -18,6 +21,7 @@ META_MODEL = """
             self.fault = fault
             self.embed, self.norm, self.head = nn.Embedding(64, 32), nn.LayerNorm(32), nn.Linear(32, 64, bias=False)
             self.blocks = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
+            self.scale = nn.Parameter(torch.empty(()))
             if fault == "many":
                 self.head.weight = self.embed.weight
                 self.to_empty(device="cpu")
@@ -27,8 +31,9 @@ META_MODEL = """
             for name, p in self.named_parameters():
                 if not (self.fault == "many" and name == "norm.weight"):
                     nn.init.normal_(p, std=0.1) if p.ndim > 1 else nn.init.constant_(p, "weight" in name)
+            self.scale.uniform_(0.9, 1.1)
         def forward(self, ids):
-            x = self.embed(ids)
+            x = self.embed(ids) * self.scale
             for block in self.blocks:
                 x = x + block(x).relu()
                 if self.fault == "raises" and os.environ["RANK"] == "1":
@@ -45,15 +50,23 @@ def torchrun(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 
 
-def sharded_run(spec):
-    """The one report, and each rank's exit code."""
-    script = f'trap "" TERM; "{sys.executable}" -m initcheck run "{spec}" --format json; echo $? > code$RANK'
-    result = torchrun("--no-python", "sh", "-c", script)
+def sharded_run(*arguments):
+    """The reports, and each rank's exit code."""
+    words = shlex.join([sys.executable, "-m", "initcheck", "run", "--format", "json", *map(str, arguments)])
+    result = torchrun("--no-python", "sh", "-c", f'trap "" TERM; {words}; echo $? > code$RANK')
     assert result.stdout, result.stderr
-    return json.loads(result.stdout), [int(Path(f"code{rank}").read_text()) for rank in range(2)]
+    codes = [int(Path(f"code{rank}").read_text()) for rank in range(2)]
+    return list(map(json.loads, result.stdout.splitlines())), codes
+
+
+def spec_of(write, factory, shape="[6, 32]", init="[]", **model):
+    text = json.dumps({"factory": f"{ROOT / 'tests' / 'sharded_models.py'}:{factory}", **model})
+    name = f"{len(list(Path().glob('*.yaml')))}.yaml"
+    return write(name, f"model: {text}\ninput: {{shape: {shape}}}\nloss: mse\nbatch: 4\ninit: {init}")
 
 
 def assert_same_figures(report, expected):
+    assert report["error"] is None
     assert report["verdict"] == expected["verdict"]
     assert report["loss"]["value"] == pytest.approx(expected["loss"]["value"], rel=1e-5)
     for part in ("layers", "parameters"):
@@ -65,24 +78,58 @@ def assert_same_figures(report, expected):
             )
 
 
-@pytest.mark.parametrize("name", ["resnet", "transformer"])
-def test_figures_match_the_unsharded_run(run_json, name):
-    report, codes = sharded_run(CONFIGS / f"{name}.yaml")
+def test_figures_match_the_unsharded_run(write, run_json):
+    torch.save({"0.weight": torch.randn(96, 32)}, "first.pt")
+    specs = [CONFIGS / "resnet.yaml", CONFIGS / "transformer.yaml", spec_of(write, "sharded_by_itself")]
+    specs += [spec_of(write, "Awkward", args={"way": way}) for way in ("plain", "lazy", "reentrant", "recomputed")]
+    specs += [spec_of(write, "loading", init="[{scheme: he}, {scheme: centred_bias, match: [2.bias]}]")]
+    reports, codes = sharded_run(*specs, "--steps", 2)
     assert codes == [0, 0]
-    assert_same_figures(report, run_json(CONFIGS / f"{name}.yaml"))
+    for report, spec in zip(reports, specs, strict=True):
+        expected = run_json(spec, "--steps", 2)
+        assert_same_figures(report, expected)
+        assert [s["loss"] for s in report["steps"]] == pytest.approx([s["loss"] for s in expected["steps"]], rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("fault", "code", "causes"),
-    [("none", 0, set()), ("many", 1, {"uninitialized", "broken-tie", "identical-shards"}), ("raises", 2, set())],
-)
-def test_a_model_built_on_meta(write, fault, code, causes):
+def test_a_factory_builds_the_same_weights_when_they_are_spread(write, run_json):
+    fussy, apart = spec_of(write, "fussy"), spec_of(write, "fussy", args={"apart": True})
+    expected = run_json(fussy)
+    (report, refused), codes = sharded_run(fussy, apart)
+    assert_same_figures(report, expected)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(f"saved{rank}.pt"), torch.load("saved.pt"))
+    assert "the ranks do different work" in refused["error"]
+    assert codes == [2, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+def test_no_rank_holds_the_whole_model(write):
+    gauge, large = spec_of(write, "gauge"), spec_of(write, "Flat", "[1024]", args={"layers": 160})
+    reports, _ = sharded_run(spec_of(write, "small"), gauge, large, spec_of(write, "gauge"))  # the first imports FSDP
+    weights = 4 * sum(math.prod(parameter["shape"]) for parameter in reports[2]["parameters"])
+    for rank in range(2):
+        before, after = map(int, Path(f"peak{rank}").read_text().split())
+        assert 0.4 * weights < (after - before) * 1024 < 0.8 * weights
+
+
+def test_models_built_on_meta_and_errors_on_some_or_all_ranks(write):
     write("net.py", META_MODEL)
-    model = f"model: {{factory: net.py:Net, args: {{fault: {fault}}}, meta: true, setup: init_weights}}"
-    report, codes = sharded_run(write("m.yaml", f"{model}\ninput: {{shape: [8], tokens: 64}}\nloss: cross_entropy"))
-    assert codes == [code, code]
-    assert {f["rule"] for f in report["findings"] if f["severity"] == "fail" and not f["caused_by"]} == causes
-    assert (code == 2) == ("rank 1: " in (report["error"] or ""))
+    specs = []
+    for fault in ("none", "many", "raises"):
+        model = f"model: {{factory: net.py:Net, args: {{fault: {fault}}}, meta: true, setup: init_weights}}"
+        specs.append(write(f"{fault}.yaml", f"{model}\ninput: {{shape: [8], tokens: 64}}\nloss: cross_entropy"))
+    (missing, healthy, faulty, raised, later), codes = sharded_run("missing.yaml", *specs, specs[0])
+    assert codes == [2, 2]
+    assert "cannot read the spec" in missing["error"]
+    assert healthy["verdict"] in ("pass", "warn")
+    causes = {f["rule"] for f in faulty["findings"] if f["severity"] == "fail" and not f["caused_by"]}
+    assert causes == {"uninitialized", "broken-tie", "identical-shards"}
+    assert raised["error"].startswith("rank 1: ")
+    assert later["error"].startswith("not checked")
+
+
+def test_every_rank_exits_with_the_verdict():
+    assert sharded_run(CONFIGS / "broken_dead_relu.yaml")[1] == [1, 1]
 
 
 def test_check_takes_a_model_that_is_sharded_or_replicated(write):
@@ -92,7 +139,7 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
         import copy, json, os, sys, torch, torch.distributed as dist
         from torch.distributed.fsdp import fully_shard
         sys.path.insert(0, {str(ROOT / "tests")!r})
-        from models import check, mlp
+        from models import Net, check, mlp
         rank = int(os.environ["RANK"])
         dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
         torch.manual_seed(0)
@@ -108,6 +155,8 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
         reports["replicated"] = check(replicated, **mine)
         model[2].weight.data.normal_(0, 0.18, generator=torch.Generator().manual_seed(rank))
         reports["split"] = check(replicated, **mine)
+        routed = Net(lambda m, x: m.experts[rank](x), experts=torch.nn.ModuleList([mlp(), mlp(2)]))
+        reports["routed"] = check(torch.nn.parallel.DistributedDataParallel(routed), **mine)
         for trained in (sharded, replicated):
             trained(mine["inputs"]).sum().backward()
         json.dump({{name: report.to_dict() for name, report in reports.items()}}, open(f"reports{{rank}}.json", "w"))
@@ -121,4 +170,5 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
     assert reports == others
     assert_same_figures(reports["sharded"], reports["whole"])
     assert_same_figures(reports["replicated"], reports["whole"])
+    assert all(parameter["grad_norm"] > 0 for parameter in reports["routed"]["parameters"])
     assert [(f["rule"], f["where"]) for f in reports["split"]["findings"][:1]] == [("replicas-differ", ["2.weight"])]

@@ -1,7 +1,7 @@
-"""`initcheck run` under torchrun: one report, and one exit code on every rank.
+"""`initcheck run` under torchrun: one report for each spec, and one exit code on every rank.
 
-A rank that fails leaves the others waiting in a collective. So the check runs in a thread, while the
-main thread watches the rendezvous store for an error from any rank.
+A rank that fails leaves the others waiting in a collective. So each check runs in a thread, while the
+main thread of rank 0 watches the rendezvous store for an error from any rank, and says what comes next.
 """
 
 import os
@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -23,53 +23,93 @@ from initcheck.errors import InitcheckError, describe
 from initcheck.report.lines import error_lines
 from initcheck.report.report import Report
 
+_GRACE = 10.0  # seconds for the other ranks to hit the same error
+
 
 def run_on_ranks(targets: Sequence[str], session: Session, checks: Checks, display: Display) -> NoReturn:
-    if len(targets) > 1 or checks.write_spec:
-        raise InitcheckError("under torchrun, give one spec and no --write-spec")
-    display.check([checks.baseline, *session.files(targets[0])])
-    shared, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"initcheck{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", shared)
-    device = f"cuda:{os.environ['LOCAL_RANK']}" if session.device == "cuda" else session.device
-    on_gpu = device.startswith("cuda") and torch.cuda.is_available()
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo", store=dist.PrefixStore("group", store), rank=rank, world_size=size
-    )
-    session = replace(session, device=device, sharded=True, shows_progress=rank == 0)
-    stdout, reports = sys.stdout, []
-
-    def work() -> None:
-        if on_gpu and (torch.device(device).index or 0) < torch.cuda.device_count():
-            torch.cuda.set_device(device)
-        reports.append(check_target(targets[0], session, checks))
-        if reports[0].error is not None:
-            store.compare_set("error", "", f"rank {rank}: {reports[0].error}")
-        store.add("done", 1)
-
-    threading.Thread(target=work, daemon=True).start()
-    _wait(lambda: store.add("done", 0) == size or store.check(["error"]))
-    if rank == 0:
-        sys.stdout = stdout  # the worker may be stuck with it redirected
-        failed = store.check(["error"])
+    if checks.write_spec:
+        raise InitcheckError("--write-spec does not work under torchrun")
+    display.check([checks.baseline, *(file for target in targets for file in session.files(target))])
+    ranks = _Ranks(session, checks)
+    if ranks.rank:
+        ranks.follow(targets)
+    else:
         try:
-            code = present(
-                [Report(targets[0], error=store.get("error").decode()) if failed else reports[0]], 1, display
-            )
+            code = present(ranks.lead(targets), len(targets), replace(display, flags=session.as_flags()))
         except Exception as error:
             output.show(error_lines(describe(error)), error=True)
             code = 2
-        store.set("code", str(code))
-    _wait(lambda: store.check(["code"]))
-    code = int(store.get("code"))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun ends the others once one rank exits with a failure
-    store.add("ready", 1)
-    if rank == 0:  # it may host the store, so it leaves last
-        _wait(lambda: store.add("gone", 0) == size - 1)
-    else:
-        _wait(lambda: store.add("ready", 0) == size)
-        store.add("gone", 1)
-    sys.stderr.flush()
-    os._exit(code)
+        ranks.store.set("code", str(code))
+    ranks.leave()
+
+
+class _Ranks:
+    def __init__(self, session: Session, checks: Checks) -> None:
+        shared, self.rank, self.size = next(dist.rendezvous("env://"))
+        self.store = dist.PrefixStore(f"initcheck{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", shared)
+        device = f"cuda:{os.environ['LOCAL_RANK']}" if session.device == "cuda" else session.device
+        self.on_gpu = device.startswith("cuda") and torch.cuda.is_available()
+        backend, store = "nccl" if self.on_gpu else "gloo", dist.PrefixStore("group", self.store)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        self.session, self.checks = replace(session, device=device, sharded=True, shows_progress=not self.rank), checks
+        self.latest: Report | None = None
+
+    def lead(self, targets: Sequence[str]) -> Iterator[Report]:
+        stdout, stopped_by = sys.stdout, None
+        for turn, target in enumerate(targets):
+            if stopped_by:
+                yield Report(target, error=f"not checked, since {stopped_by} left the ranks out of step")
+                continue
+            self.store.set(f"go {turn}", "")
+            self._start(turn, target)
+            error, in_step = self._outcome(turn, _GRACE if turn + 1 < len(targets) else 0)
+            sys.stdout = stdout  # the worker may be stuck with it redirected
+            stopped_by = None if in_step else target
+            yield self.latest if self.latest and error is None else Report(target, error=error)
+
+    def follow(self, targets: Sequence[str]) -> None:
+        for turn, target in enumerate(targets):
+            self._await(f"go {turn}", "code")
+            if self.store.check(["code"]):
+                return
+            self._start(turn, target)
+
+    def leave(self) -> NoReturn:
+        store = self.store
+        self._await("code")
+        code = int(store.get("code"))
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun ends the others once one rank exits with a failure
+        store.add("ready", 1)
+        if self.rank == 0:  # it may host the store, so it leaves last
+            _wait(lambda: store.add("gone", 0) == self.size - 1)
+        else:
+            _wait(lambda: store.add("ready", 0) == self.size)
+            store.add("gone", 1)
+        sys.stderr.flush()
+        os._exit(code)
+
+    def _start(self, turn: int, target: str) -> None:
+        def work() -> None:
+            if self.on_gpu and (torch.device(self.session.device).index or 0) < torch.cuda.device_count():
+                torch.cuda.set_device(self.session.device)
+            self.latest = report = check_target(target, self.session, self.checks)
+            if report.error is not None:
+                self.store.compare_set(f"error {turn}", "", f"rank {self.rank}: {report.error}")
+            self.store.set(f"done {turn} {self.rank}", repr(report.error))
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def _outcome(self, turn: int, grace: float) -> tuple[str | None, bool]:
+        """The first error of any rank, and whether all ranks ended alike, with no collective left open."""
+        store, error, done = self.store, f"error {turn}", [f"done {turn} {rank}" for rank in range(self.size)]
+        _wait(lambda: store.check(done) or store.check([error]))
+        deadline = time.monotonic() + grace
+        _wait(lambda: store.check(done) or time.monotonic() > deadline)
+        in_step = store.check(done) and len(set(map(store.get, done))) == 1
+        return store.get(error).decode() if store.check([error]) else None, in_step
+
+    def _await(self, *either: str) -> None:
+        _wait(lambda: any(self.store.check([key]) for key in either))
 
 
 def _wait(condition: Callable[[], bool]) -> None:

@@ -51,13 +51,15 @@ class Session:
         with redirect_stdout(sys.stderr), shown, warnings.catch_warnings():
             progress.update("importing torch")
             from initcheck.spec.build import build, find_device
+            from initcheck.spec.shard import GatheredOnUse
 
             if not self.verbose:
                 warnings.simplefilter("ignore")
             device = find_device(self.device)
             with user_code(source):
                 built = build(source, device, sharded=self.sharded)
-                with memory.capped() if device.type == "cpu" and not self.sharded else nullcontext():
+                alone = memory.capped if device.type == "cpu" else nullcontext
+                with GatheredOnUse() if self.sharded else alone():
                     yield built
 
     def failure(self, target: str, error: BaseException) -> Report:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from initcheck.errors import InitcheckError
+from initcheck.probe.tensors import is_sharded
 
 
 class Anatomy:
@@ -34,7 +35,7 @@ class Anatomy:
                 if self.first_name.setdefault(id(buffer), full) == full:
                     self.buffers[full] = buffer
         replicated = isinstance(getattr(wrapped, "_orig_mod", wrapped), nn.parallel.DistributedDataParallel)
-        self.distributed = replicated or any(hasattr(p, "full_tensor") for p in self.parameters.values())
+        self.distributed = replicated or any(map(is_sharded, self.parameters.values()))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

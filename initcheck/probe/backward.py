@@ -5,6 +5,7 @@ from torch import Tensor
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
 from initcheck.probe import gram, moments, sharded
+from initcheck.probe.tensors import is_sharded
 from initcheck.probe.tracer import Tracer
 
 
@@ -16,7 +17,7 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
 
     def take(parameter: Tensor) -> None:
         if parameter.grad is not None:
-            norms[id(parameter)] = moments.norm(moments.real(sharded.whole_gradient(anatomy, parameter.grad)))
+            norms[id(parameter)] = moments.norm(moments.real(sharded.own_part(parameter, parameter.grad)))
             parameter.grad = None
             memory.released(parameter.nbytes if large else 0)
 
@@ -25,17 +26,24 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
         leaves = gram.divert(objective, norms, hooks) if on_cpu and not anatomy.distributed else None
         formed = {id(leaf) for leaf in leaves or anatomy.parameters.values()}
         for name, parameter in anatomy.parameters.items():
-            if id(parameter) in formed and parameter.numel() > moments.SMALL and parameter.requires_grad:
-                # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
-                in_parts = name in tracer.touched_without_grad and tracer.touches[name] > 1
-                if not (in_parts or anatomy.distributed):
-                    hooks.append(parameter.register_post_accumulate_grad_hook(take))
+            if id(parameter) in formed and parameter.requires_grad and _is_taken_on_arrival(tracer, name):
+                hooks.append(parameter.register_post_accumulate_grad_hook(take))
         objective.backward(inputs=leaves)
     except Exception as error:
         raise InitcheckError(f"the backward pass failed: {describe(error)}") from error
-    for parameter in anatomy.parameters.values() if anatomy.distributed else ():
-        take(parameter)  # one at a time, since each is gathered whole
-    held = {id(p): p.grad for p in anatomy.parameters.values() if p.grad is not None}
+    sharded.average_replicated_gradients(anatomy)
+    held = {id(p): sharded.own_part(p, p.grad) for p in anatomy.parameters.values() if p.grad is not None}
     found = dict(zip(held, moments.norms(list(held.values())), strict=True))
     found |= {key: pair[0] for key, pair in zip(norms, moments.fetch(list(norms.values())), strict=True)}
-    return {name: found[id(p)] for name, p in anatomy.parameters.items() if id(p) in found}
+    return sharded.joined_norms(
+        anatomy, {name: found[id(p)] for name, p in anatomy.parameters.items() if id(p) in found}
+    )
+
+
+def _is_taken_on_arrival(tracer: Tracer, name: str) -> bool:
+    parameter, shared = tracer.anatomy.parameters[name], tracer.touches.get(name, 0) > 1
+    if tracer.anatomy.distributed:
+        # A replica's waits to be averaged. FSDP's shards share one buffer, which the smallest would keep alive.
+        return is_sharded(parameter) and not shared
+    # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
+    return parameter.numel() > moments.SMALL and not (shared and name in tracer.touched_without_grad)

@@ -12,9 +12,10 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-QUERIES = _names(
+READS_VALUES = _names("item tolist bool int_ format repr")
+QUERIES = READS_VALUES | _names(
     "shape size dim ndim dtype device numel stride requires_grad is_contiguous is_floating_point is_cuda "
-    "is_nested is_sparse layout len item tolist bool int_ format repr set_grad_enabled grad_fn is_leaf"
+    "is_nested is_sparse layout len set_grad_enabled grad_fn is_leaf"
 )
 # Only the first argument's values reach the result.
 FIRST_ONLY = _names("to type_as view_as expand_as reshape_as")

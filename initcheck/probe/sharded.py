@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -9,20 +10,43 @@ import torch.distributed as dist
 from torch import Tensor
 
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.tensors import is_sharded
 from initcheck.record import Layer, Loss, Parameter, Pass, Ranks
 
 
-def whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Any) -> Tensor:
     """All of one tensor, gathered if it is sharded."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def whole_gradient(anatomy: Anatomy, gradient: Tensor) -> Tensor:
-    """Averaged over the ranks, as training would see it. FSDP has done that for its shards."""
-    if anatomy.distributed and not hasattr(gradient, "full_tensor"):
+def own_part(parameter: Any, values: Any) -> Tensor:
+    """This rank's shard of a parameter's values or gradient, or all of them if it is not sharded."""
+    values = values.detach()
+    return values.redistribute(placements=parameter.placements).to_local() if is_sharded(values) else values
+
+
+def average_replicated_gradients(anatomy: Anatomy) -> None:
+    """Over the ranks, as training would. FSDP has done that for its shards."""
+    if not anatomy.distributed:
+        return
+    replicas = {name: p for name, p in anatomy.parameters.items() if not is_sharded(p)}
+    reached = set().union(*from_all({name for name, p in replicas.items() if p.grad is not None}))
+    for name in sorted(reached):  # one rank's batch may reach a weight that another's does not
+        parameter = replicas[name]
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         dist.all_reduce(gradient)
-        return gradient / dist.get_world_size()
-    return whole(gradient)
+        parameter.grad = gradient.div_(dist.get_world_size())
+
+
+def joined_norms(anatomy: Anatomy, own: dict[str, float]) -> dict[str, float]:
+    """The norms of whole tensors, from those of each rank's parts of the parameters or their gradients."""
+    if not anatomy.distributed:
+        return own
+    parts: dict[str, dict[tuple[int, ...], float]] = defaultdict(dict)
+    for found in from_all([(name, _shard_index(anatomy.parameters[name]), norm) for name, norm in own.items()]):
+        for name, index, norm in found:
+            parts[name][index] = norm
+    return {name: math.hypot(*shards.values()) for name, shards in parts.items()}
 
 
 def release(anatomy: Anatomy) -> None:
@@ -68,11 +92,7 @@ def _pooled_layer(parts: tuple[Layer, ...]) -> Layer:
 
 def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
     """Shards should differ between ranks, and replicas should not."""
-    local = {
-        name: tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
-        for name, tensor in anatomy.parameters.items()
-    }
-    prints = from_all({name: _fingerprint(tensor) for name, tensor in local.items()})
+    prints = from_all({name: _fingerprint(own_part(p, p)) for name, p in anatomy.parameters.items()})
     places = from_all({name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
     twins, split = [], []
     for name, parameter in parameters.items():
@@ -97,7 +117,7 @@ def _fingerprint(tensor: Tensor) -> str:
 
 
 def _shard_index(tensor: Any) -> tuple[int, ...]:
-    if not hasattr(tensor, "placements"):
+    if not is_sharded(tensor):
         return ()
     coordinates = tensor.device_mesh.get_coordinate()
     return tuple(at for at, how in zip(coordinates, tensor.placements, strict=True) if not how.is_replicate())

@@ -39,14 +39,12 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
                         loss = batch.objective(batch.forward(anatomy.model))
                     if loss.requires_grad:
                         loss.backward()
-                gradients = {
-                    n: sharded.whole_gradient(anatomy, p.grad) for n, p in trainable.items() if p.grad is not None
-                }
-                grad_norms = _norms(gradients)
+                sharded.average_replicated_gradients(anatomy)
+                grad_norms = _norms(anatomy, {name: p.grad for name, p in trainable.items() if p.grad is not None})
                 _update(optimizer, masters)
             except Exception as error:
                 raise InitcheckError(f"optimizer step {number + 1} failed: {describe(error)}") from error
-            steps.append(Step(loss.item(), grad_norms, _norms(trainable)))
+            steps.append(Step(loss.item(), grad_norms, _norms(anatomy, trainable)))
             if not math.isfinite(steps[-1].loss + sum(grad_norms.values())):
                 break
     return tuple(sharded.from_all(steps)[0] if anatomy.distributed else steps)
@@ -60,8 +58,9 @@ def _update(optimizer: torch.optim.Optimizer, masters: Mapping[Any, Tensor]) -> 
         parameter.data.copy_(master)
 
 
-def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    return dict(zip(tensors, moments.norms([sharded.whole(t.detach()) for t in tensors.values()]), strict=True))
+def _norms(anatomy: Anatomy, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    parts = [sharded.own_part(anatomy.parameters[name], tensor) for name, tensor in tensors.items()]
+    return sharded.joined_norms(anatomy, dict(zip(tensors, moments.norms(parts), strict=True)))
 
 
 def _optimizer(parameters: list[Tensor], name: str = "adam", **options: Any) -> torch.optim.Optimizer:

@@ -29,6 +29,11 @@ def is_float(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """A DTensor, known without importing the class."""
+    return hasattr(tensor, "full_tensor")
+
+
 def floats_in(value: Any) -> list[Tensor]:
     return list(filter(is_float, tensors_in(value)))
 

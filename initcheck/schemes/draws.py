@@ -15,7 +15,8 @@ def fill(tensors: dict, name: str, scheme: Callable, options: dict, seed: int) -
     """Each tensor has its own random stream, so its values depend on no other tensor and no device."""
     options, tensor = dict(options), tensors[name]
     if "weight" in options:
-        options["weight"] = tensors[options["weight"]].detach().float().cpu()
+        weight = tensors[options["weight"]].detach()
+        options["weight"] = (weight.full_tensor() if hasattr(weight, "device_mesh") else weight).float().cpu()
     values = torch.empty(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device="cpu")
     laid_out = values.transpose(0, 1) if options.pop("transposed", False) else values
     blocks = options.pop("blocks", 1)  # fused gates or projections, each drawn on its own

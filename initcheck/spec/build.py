@@ -22,6 +22,7 @@ from initcheck.spec import batch as batches
 from initcheck.spec import imports, layers, libraries, shard
 from initcheck.spec.checkpoint import load_checkpoint
 from initcheck.spec.load import Source
+from initcheck.spec.spread import Spread
 
 _LARGE = memory.GIB
 
@@ -49,13 +50,14 @@ def find_device(name: str) -> torch.device:
 def build(source: Source, device: torch.device, *, sharded: bool = False, needs_inputs: bool = True) -> Built:
     """Call it, and use the model, inside `imports.user_code`."""
     spec, watch = source.spec, Watch()
+    spread = Spread() if sharded and not (spec.model.layers or spec.model.meta) else None
     progress.update("building the model")
     with about_the_batch(source), seeded(spec.seed, device):
         batch = batches.read_batch(source) if spec.data else None
-    with seeded(spec.seed, device), watch.watching():
+    with seeded(spec.seed, device), spread.building() if spread else nullcontext(), watch.watching():
         with _stage("building the model"):
-            model = _construct(source, device, batch, watch, sharded)
-        with seeded(shard.rank_seed(spec.seed, device), device) if sharded else nullcontext():
+            model = _construct(source, device, batch, watch, sharded, spread)
+        with shard.drawing_apart(model, spec.seed, device) if sharded and spec.model.setup else nullcontext():
             _set_up(model, spec.model.setup)
         if spec.model.checkpoint:
             progress.update("loading the checkpoint")
@@ -68,7 +70,8 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
     source = _completed(source, model, batch, needs_inputs)
     with about_the_batch(source):
         task = batches.make_task(source, model, batch)
-    anatomy = materialized(model, task)
+    with shard.GatheredOnUse() if sharded else nullcontext():
+        anatomy = materialized(model, task)
     apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded(anatomy))
     case = Case(
         model, task, watch.summary(anatomy), source.name, spec.thresholds, spec.ignore, spec.optimizer.model_dump()
@@ -84,7 +87,9 @@ def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
     return model, watch.summary(Anatomy(model))
 
 
-def _construct(source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool) -> nn.Module:
+def _construct(
+    source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool, spread: Spread | None
+) -> nn.Module:
     spec = source.spec
     dtype = getattr(torch, spec.dtype) if spec.dtype else None
     if spec.model.layers:
@@ -103,7 +108,11 @@ def _construct(source: Source, device: torch.device, batch: Any, watch: Watch, s
     if dtype and not spec.model.transformers:
         model.to(dtype)
     if sharded:
-        shard.shard_model(model, device)
+        loaded = watch.loaded(Anatomy(model))
+        with spread.handing_over() if spread else nullcontext():
+            shard.shard_model(model, device)
+        for name in loaded:  # each is a new object now
+            watch.note_loaded(model.get_parameter(name))
     if spec.model.meta:
         if device.type == "cpu" and not sharded:
             memory.require(sum(p.nbytes for p in model.parameters()), memory.available(), "the weights")

@@ -1,6 +1,7 @@
 """Reading tensors from files, without running any code that a file holds."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ def read_tensors(path: Path, what: str) -> Any:
                 return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind not in "SU"}
         if path.suffix == ".npy":
             return torch.from_numpy(np.load(path))
-        return torch.load(path, map_location="cpu", weights_only=True)
+        # Mapped, so that a rank reads only its own shards. The format from before torch 1.6 cannot be.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         problem = "it is damaged, or holds objects other than tensors. Save a state_dict or plain tensors"
         raise InitcheckError(f"cannot read the {what} {path}: {problem}") from error

@@ -1,0 +1,102 @@
+"""Factories that the sharding tests run with and without torchrun."""
+
+import copy
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from initcheck.spec import spread
+
+RANK = os.environ.get("RANK", "")
+
+
+class Awkward(nn.Module):
+    """Full of what plain `fully_shard` refuses or gets wrong."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.first = nn.LazyLinear(96) if way == "lazy" else nn.Linear(32, 96)
+        self.views = nn.Sequential(nn.Linear(96, 96), nn.ReLU(inplace=True), nn.Linear(96, 96))
+        self.parts = nn.ModuleDict({"twice": nn.Linear(96, 96), "read": nn.Linear(96, 96)})
+        self.attention = nn.MultiheadAttention(96, 2, batch_first=True)
+        self.scalar = nn.Parameter(torch.tensor(1.0))
+        self.transposed = nn.Parameter(torch.randn(96, 96).T / 10)
+        self.wide = nn.Parameter(torch.ones(96, dtype=torch.float64))
+        self.head = nn.utils.parametrizations.weight_norm(nn.Linear(96, 1))
+
+    def forward(self, x):
+        x = self.first(x)
+        recomputed = self.way in ("reentrant", "recomputed")
+        x = x + (checkpoint(self.views, x, use_reentrant=self.way == "reentrant") if recomputed else self.views(x))
+        x = x + self.parts.twice(self.parts.twice(x).relu())
+        x = x + F.linear(x, self.parts.read.weight, self.parts.read.bias) + x @ self.parts.twice.weight.T
+        x = x + self.attention(x, x, x)[0]
+        return self.head((x @ self.transposed * self.scalar * self.wide.float()).mean(1))
+
+
+class Flat(nn.Module):
+    """No list shows where its blocks are."""
+
+    def __init__(self, layers):
+        super().__init__()
+        for number in range(layers):
+            self.add_module(f"layer{number}", nn.Linear(1024, 1024))
+
+    def forward(self, x):
+        for layer in self.children():
+            x = x + layer(x).tanh()
+        return x
+
+
+def small():
+    return nn.Sequential(nn.Linear(32, 96), nn.Sigmoid(), nn.Linear(96, 3))
+
+
+def sharded_by_itself():
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(small(), mesh=torch.distributed.init_device_mesh("cpu", (2,))) if RANK else small()
+
+
+def loading():
+    model = small()
+    model.load_state_dict(torch.load("first.pt"), strict=False)
+    return model
+
+
+def gauge():
+    import resource
+
+    with Path(f"peak{RANK}").open("a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=file)
+    return small()
+
+
+def fussy(apart=False):
+    """Comes back to its weights in many ways, long after it made them."""
+    if RANK:
+        spread._KEPT_WHOLE = 0
+    block = nn.Linear(97, 97)
+    model = nn.Sequential(nn.Linear(32, 97), *(copy.deepcopy(block) for _ in range(12))).double().float()
+    corner = model[1].weight.data[:50]
+    for layer in model:
+        nn.init.trunc_normal_(layer.weight, std=0.1)
+    corner.mul_(model[2].weight.std().item())
+    model[3].weight.data.numpy()[0] = model[4].weight.tolist()[-1]
+    model(torch.randn(4, 32)).square().mean().backward()
+    for layer in model:
+        layer.weight.data -= layer.weight.grad
+    model.last_row = model[5].weight.detach()[-1]
+    model.register_forward_hook(lambda module, _, output: output + module.last_row)
+    for layer in model[6:]:
+        layer.weight.data *= 0.9
+    if apart and RANK == "0":
+        print(model[5].weight.sum())
+    elif not apart:
+        torch.save(model[6:].state_dict(), f"saved{RANK}.pt")
+    return model
