@@ -95,6 +95,16 @@ def test_a_norm_from_gram_matrices_is_the_gradients(left, right, cancels, dtype)
     assert gram.norm(inputs, gradient)[0] == pytest.approx(formed, rel=1e-4, abs=0)
 
 
+def assert_exact_weight_gradients(model, inputs):
+    twin, targets = copy.deepcopy(model), torch.randint(10, (len(inputs),))
+    report = check(model, inputs, targets=targets).to_dict()
+    F.cross_entropy(twin(inputs), targets).backward()
+    expected = {name: p.grad.double().norm().item() for name, p in twin.named_parameters() if p.grad is not None}
+    norms = {entry["name"]: entry["grad_norm"] for entry in report["parameters"] if entry["grad_norm"] is not None}
+    assert norms == pytest.approx(expected, rel=1e-5)
+    assert report["layers"][1]["grad_norm"] is not None
+
+
 def with_penalty(m, x):
     hidden = m.a(x.requires_grad_()).tanh()
     return m.b(hidden + torch.autograd.grad(hidden.square().sum(), x, create_graph=True)[0])
@@ -131,15 +141,65 @@ def masked(m, x):
 )
 def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, forward, spared, bias):
     model = Net(forward, a=nn.Linear(128, 128, bias), b=nn.Linear(128, 128, bias))
-    inputs, targets = torch.randn(8, 128), torch.randint(128, (8,))
-    twin, taken = copy.deepcopy(model), calls_of(monkeypatch, gram, "norm")
-    report = check(model, inputs, targets=targets).to_dict()
-    F.cross_entropy(twin(inputs), targets).backward()
-    expected = {name: p.grad.double().norm().item() for name, p in twin.named_parameters() if p.grad is not None}
-    norms = {entry["name"]: entry["grad_norm"] for entry in report["parameters"] if entry["grad_norm"] is not None}
-    assert norms == pytest.approx(expected, rel=1e-5)
-    assert report["layers"][1]["grad_norm"] > 0
+    taken = calls_of(monkeypatch, gram, "norm")
+    assert_exact_weight_gradients(model, torch.randn(8, 128))
     assert len(taken) == len(spared if bias else spared.replace("a", ""))
+
+
+@needs_shortcuts
+@pytest.mark.parametrize(
+    ("kind", "options", "spared"),
+    [
+        (nn.Conv2d, {"kernel_size": 1}, True),
+        (nn.Conv2d, {"kernel_size": (3, 2), "stride": (2, 1), "padding": (0, 1), "dilation": (1, 2)}, True),
+        (nn.Conv2d, {"kernel_size": 2, "padding": "same"}, True),
+        (nn.Conv2d, {"kernel_size": 3, "padding": 1, "padding_mode": "reflect", "stride": 2}, True),
+        (nn.Conv2d, {"kernel_size": 3, "stride": [2]}, False),
+        (nn.Conv2d, {"kernel_size": 3, "groups": 2}, False),
+        (nn.Conv2d, {"kernel_size": 3, "bias": True}, False),
+        (nn.ConvTranspose2d, {"kernel_size": 3}, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_wide_convolution_on_few_places_is_spared_its_gradient(monkeypatch, kind, options, spared):
+    first, wide = nn.Conv2d(3, 160, 1), kind(160, 128, **{"bias": False, **options})
+    taken = calls_of(monkeypatch, gram, "norm")
+    assert_exact_weight_gradients(nn.Sequential(first, wide, nn.Flatten()), torch.randn(2, 3, 5, 4))
+    assert len(taken) == spared
+
+
+def test_no_gradient_reaches_a_layer_behind_a_gate():
+    model = mlp(width=128)
+    nn.init.zeros_(model[-1].weight)
+    assert_exact_weight_gradients(model, torch.randn(4, 128))
+
+
+def test_a_gradient_that_is_handed_on_and_then_added_to_is_read_again():
+    def forward(m, x):
+        first = m.a(x)
+        outputs.append(first)
+        outputs.append(first.tanh() + first)
+        return outputs[-1] + m.b(outputs[-1])
+
+    model, outputs = Net(forward, a=nn.Linear(256, 256), b=nn.Linear(256, 256)), []
+    inputs, targets = torch.randn(64, 256), torch.randint(256, (64,))
+    layers = check(model, inputs, targets=targets).to_dict()["layers"]
+    last = model(inputs)
+    first, middle, end = torch.autograd.grad(F.cross_entropy(last, targets), [*outputs[-2:], last])
+    expected = [gradient.double().norm().item() for gradient in (first, middle, middle, end, end)]
+    assert [layer["grad_norm"] for layer in layers[1:]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_zero_class_token_behind_a_gate_costs_no_pass_of_its_own():
+    def forward(m, x):
+        calls.append(x)
+        return m.head(m.body(x + m.token))
+
+    calls = []
+    model = Net(forward, token=nn.Parameter(torch.zeros(2, 64)), body=mlp()[:-1], head=nn.Linear(64, 10))
+    nn.init.zeros_(model.head.weight)
+    assert check(model, torch.randn(8, 2, 64)).verdict != "fail"
+    assert len(calls) == 2
 
 
 def test_a_checked_model_can_be_freed_and_its_tensors_resized():

@@ -70,7 +70,7 @@ def test_figures_match_float64(make, shape, labels):
 @given(
     power=st.integers(-30, 30),
     offset=st.sampled_from([0, 1, 1000]),
-    count=st.sampled_from([7, 5000, 3_000_000]),
+    count=st.sampled_from([7, 5000, 70_001, 200_704, 3_000_000]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
 )
 def test_moments_hold_at_any_scale(power, offset, count, dtype):

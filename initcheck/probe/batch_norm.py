@@ -24,25 +24,18 @@ def moments_around(source: Tensor, output: Tensor, options: dict) -> tuple[momen
     node: Any = output.grad_fn
     if not (could_measure(source) and "eps" in options and is_plainly_saved(node, "result1")):
         return None, None
-    means, scales = _array(node._saved_result1), _array(node._saved_result2)
-    gains = np.ones_like(means) if options["weight"] is None else _array(options["weight"])
-    shifts = np.zeros_like(means) if options["bias"] is None else _array(options["bias"])
+    means, scales, gains, shifts = node._saved_result1, node._saved_result2, options["weight"], options["bias"]
+    gains = torch.ones_like(means) if gains is None else gains
+    shifts = torch.zeros_like(means) if shifts is None else shifts
+    table = torch.stack((means, shifts, scales, gains)).numpy(force=True).astype(np.float64)
+    mean_squares, shift_squares, precisions, powers = table * table
     # Each channel's variance over variance plus epsilon. Far below 1, this subtraction has few digits left.
-    shares = 1 - options["eps"] * scales**2
-    powers = gains**2
-    if not ((shares * powers).sum() >= 0.01 * powers.sum() and shares.mean() > 0.01):
+    shares = 1 - options["eps"] * precisions
+    columns = (*table[:2], mean_squares + shares / precisions, shift_squares + shares * powers, shares, powers)
+    count, channels = source.numel(), len(shares)
+    mean, shift, square_before, square_after, share, power = (np.add.reduce(columns, 1) / channels).tolist()
+    steady = share > 0.01 and shares.dot(powers) >= 0.01 * power * channels
+    if not (steady and (mean_squares * precisions).max() < _LARGEST_OFFSET**2):
         return None, None
-    if not np.abs(means * scales).max() < _LARGEST_OFFSET:
-        return None, None
-    before = _pooled(means, shares / scales**2, source.numel())
-    after = _pooled(shifts, shares * powers, source.numel())
-    return before, after
-
-
-def _pooled(means: np.ndarray, variances: np.ndarray, count: int) -> moments.Pair | None:
-    each = count / len(means)
-    return moments.from_sums(float(means.sum()) * each, float((variances + means**2).sum()) * each, count)
-
-
-def _array(vector: Tensor) -> np.ndarray:
-    return vector.detach().double().numpy()
+    before = moments.from_sums(mean * count, square_before * count, count)
+    return before, moments.from_sums(shift * count, square_after * count, count)

@@ -18,6 +18,7 @@ from initcheck.schemes.draws import write
 _NEAR_ZERO = 1e-2
 _OPEN = 0.1  # of a layer's natural size: enough to measure through, and too little to upset the rest
 _MOST_NESTED = 4
+_OFTEN_ADDED = ("other", "embedding")
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def gates_opened(
     seen = start
     try:
         for _ in range(_MOST_NESTED):
-            ready = [p for p in closed if 0 < seen.grad_norms.get(p.name, 0) < math.inf]
+            ready = [p for p in closed if 0 < seen.grad_norms.get(p.name, 0) < math.inf and _may_block(p, seen)]
             if not ready:
                 break
             for gate in ready:
@@ -53,8 +54,12 @@ def _is_closed(parameter: Parameter, start: Pass) -> bool:
         layer = start.layers[position]
         given = 1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
         return not layer.signal > 2 * _NEAR_ZERO * given
-    blocks = job in ("other", "embedding") and 0 in start.grad_norms.values()
-    return parameter.mean == 0 and (job == "matrix" or blocks)
+    return parameter.mean == 0 and job in ("matrix", *_OFTEN_ADDED)
+
+
+def _may_block(gate: Parameter, seen: Pass) -> bool:
+    """A zero class token or position table hides nothing, and is not worth a pass."""
+    return gate.use.job not in _OFTEN_ADDED or 0 in seen.grad_norms.values()
 
 
 def _nudged(gate: Parameter) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """A linear layer's gradient norm without its gradient.
 
 With inputs X and output gradients G, the weight's gradient is XᵀG, and its squared norm is the sum of
-(XXᵀ) ∘ (GGᵀ). With few tokens those two Gram matrices cost far less than the gradient does.
+(XXᵀ) ∘ (GGᵀ). With few tokens those two Gram matrices cost far less than the gradient does. A convolution is a
+linear layer whose tokens are patches.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional as F
 
 from initcheck.probe import moments
 from initcheck.probe.tensors import is_plainly_saved
 
-_INPUT_OF = {"AddmmBackward0": "mat1", "MmBackward0": "self"}
+_CONVOLUTION = "ConvolutionBackward0"
+# The name under which a product saves its input, and the place of its weight.
+_OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}
 # The share of the gradient's arithmetic up to which it pays. Gram matrices are always in float32.
 _WORTH_IT = {torch.float32: 0.75, torch.bfloat16: 0.1}
 
@@ -39,8 +44,11 @@ def divert(objective: Tensor, norms: dict[int, moments.Pending], hooks: list) ->
 
 def norm(inputs: Tensor, gradient: Tensor) -> moments.Pending:
     """Of `inputs.T @ gradient`, which is formed after all where float32 loses range or the terms cancel."""
-    left, right = _gram(inputs), _gram(gradient)
-    if moments.in_range(left.trace(), inputs.numel()) and moments.in_range(right.trace(), gradient.numel()):
+    right = _gram(gradient)
+    if (size := right.trace()) == 0 and not gradient.any() and inputs.sum().isfinite():  # behind a gate
+        return 0.0, 0.0
+    left = _gram(inputs)
+    if moments.in_range(left.trace(), inputs.numel()) and moments.in_range(size, gradient.numel()):
         terms = left * right  # NumPy's dot would set its own threads spinning against PyTorch's
         if (squares := terms.sum()) > 0.01 * terms.trace():
             return float(squares**0.5), 0.0
@@ -53,8 +61,14 @@ def _gram(rows: Tensor) -> np.ndarray:
 
 
 def _on_gradient(product: Any, key: int, norms: dict[int, moments.Pending], gradients: tuple[Tensor | None]) -> None:
-    if gradients[0] is not None:
-        norms[key] = norm(getattr(product, f"_saved_{_INPUT_OF[product.name()]}"), gradients[0].to_dense())
+    if gradients[0] is None:
+        return
+    kind = type(product).__name__
+    inputs, gradient = getattr(product, f"_saved_{_OPERANDS[kind][0]}"), gradients[0].to_dense()
+    if kind == _CONVOLUTION:
+        patches = F.unfold(inputs, *_window(product))
+        inputs, gradient = patches.mT.flatten(0, 1), gradient.movedim(1, -1).flatten(0, 2)
+    norms[key] = norm(inputs, gradient)
 
 
 def _uses(root: Any) -> dict[Any, int]:
@@ -72,23 +86,42 @@ def _uses(root: Any) -> dict[Any, int]:
 
 
 def _lone_products(uses: dict[Any, int]) -> Iterator[tuple[Any, Any]]:
-    """Matrix products that are the only use of a weight, each with that weight's node."""
+    """Products that are the only use of a weight, each with that weight's node."""
     for product in uses:
-        if (saved := _INPUT_OF.get(type(product).__name__)) is None:
+        if (kind := type(product).__name__) not in _OPERANDS:
             continue
-        *others, (leaf, _) = product.next_functions
+        saved, place = _OPERANDS[kind]
+        others = [node for node, _ in product.next_functions]
+        leaf = others.pop(place)
         if type(leaf).__name__ == "TBackward0" and uses[leaf] == 1:
             leaf = leaf.next_functions[0][0]
         # Autograd skips a product that has nothing else to differentiate.
-        if not (_is_leaf(leaf) and uses[leaf] == 1 and any(node is not None for node, _ in others)):
+        if not (_is_leaf(leaf) and uses[leaf] == 1 and any(others)):
             continue
         weight = leaf.variable
         if type(weight) is not torch.nn.Parameter or weight._backward_hooks or not is_plainly_saved(product, saved):
             continue
         inputs = getattr(product, f"_saved_{saved}")
-        cheap = len(inputs) * sum(weight.shape) < _WORTH_IT.get(weight.dtype, 0) * weight.numel()
-        if cheap and inputs.layout == weight.layout == torch.strided and getattr(product, "_saved_alpha", 1) == 1:
-            yield product, leaf
+        if inputs.layout == weight.layout == torch.strided and weight.numel():
+            cost = _tokens(product, inputs) * (len(weight) + weight.numel() / len(weight))
+            if cost < _WORTH_IT.get(weight.dtype, 0) * weight.numel():
+                yield product, leaf
+
+
+def _tokens(product: Any, inputs: Tensor) -> float:
+    """Infinite for a product that is not a plain one."""
+    if type(product).__name__ != _CONVOLUTION:
+        return len(inputs) if getattr(product, "_saved_alpha", 1) == 1 else math.inf
+    planar = inputs.ndim == 4 and all(len(pair) == 2 for pair in _window(product))
+    # PyTorch forms the weight's gradient along with the bias's, asked for or not.
+    if not planar or product._saved_transposed or product._saved_groups > 1 or product.next_functions[2][0]:
+        return math.inf
+    return inputs.numel() / inputs.shape[1] / math.prod(product._saved_stride)
+
+
+def _window(convolution: Any) -> tuple:
+    kernel = convolution._saved_weight.shape[2:]
+    return kernel, convolution._saved_dilation, convolution._saved_padding, convolution._saved_stride
 
 
 def _is_leaf(node: Any) -> bool:

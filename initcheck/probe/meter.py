@@ -7,6 +7,7 @@ norm, it has done the work already.
 
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import ref
 
 import numpy as np
 import torch
@@ -37,11 +38,18 @@ class _Waiting(NamedTuple):
     version: int
 
 
+class _Seen(NamedTuple):
+    reading: Reading
+    tensor: ref[Tensor]
+    version: int
+
+
 class Meter:
     def __init__(self, batch: int, *, waits: bool) -> None:
         self.batch, self._waits = batch, waits
         self.missed = False  # code that the tracer cannot see overwrote a waiting tensor
         self._waiting: _Waiting | None = None
+        self._last_gradient: _Seen | None = None
         # Small tensors are copied here: handing one to NumPy would forbid its owner to resize it.
         self._scratch = np.empty(_SMALL, np.float32)
         self._views: dict[torch.Size, tuple[Tensor, np.ndarray, np.ndarray]] = {}
@@ -78,13 +86,18 @@ class Meter:
         if gradient is None:  # an unused output of an op with several
             return
         progress.update("backward pass, at", reading.name)
-        gradient = moments.real(gradient)
-        if small := self._copied_if_small(gradient):
+        last = self._last_gradient
+        if last and last.tensor() is gradient and last.version == gradient._version:  # a sum hands its own on
+            reading.grad_norm, reading.grad_values = last.reading.grad_norm, last.reading.grad_values
+            return
+        values = moments.real(gradient)
+        if small := self._copied_if_small(values):
             flat = small[1]
-            reading.grad_norm = moments.from_squares(float(flat.dot(flat)), gradient)
+            reading.grad_norm = moments.from_squares(float(flat.dot(flat)), values)
             reading.grad_values = flat.take(samples.scattered_places(len(flat), samples.KEPT))
         else:
-            reading.grad_norm, reading.grad_values = moments.norm(gradient), samples.scatter(gradient)
+            reading.grad_norm, reading.grad_values = moments.norm(values), samples.scatter(values)
+            self._last_gradient = _Seen(reading, ref(gradient), gradient._version)
 
     def _copied_if_small(self, values: Tensor) -> tuple[Tensor, np.ndarray, np.ndarray] | None:
         """The copy as a tensor and as a flat array, and as many ones."""

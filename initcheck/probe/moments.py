@@ -7,15 +7,18 @@ wait for the device, so float64 is used at once and the results stay there until
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 CHUNK = 1 << 21  # stays in cache for the second reduction
 _DEVICE_CHUNK = 1 << 24
 _ROW = 2048
+_ONE_ROW = 1 << 16
 SMALL = 4096
 Pair: TypeAlias = tuple[float, float]
 Pending: TypeAlias = Pair | Tensor
@@ -31,26 +34,22 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def mean_and_std(tensor: Tensor) -> Pending:
-    flat = _flat(tensor)
-    if flat.is_cuda:
-        return in_float64(flat)
+    if tensor.is_cuda:
+        return in_float64(_flat(tensor))
     total = squares = 0.0
-    for chunk in _float32_chunks(flat):
-        total += chunk.sum().item()
-        squares += _squares(chunk)
-    return from_sums(total, squares, flat.numel()) or careful(flat)
+    for rows in _float32_rows(tensor, CHUNK):
+        total += rows.sum().item()
+        squares += _squares(rows)
+    return from_sums(total, squares, tensor.numel()) or careful(tensor)
 
 
 def norm(tensor: Tensor) -> Pending:
     """The L2 norm, as the first of a pair so that `fetch` serves both."""
-    flat = _flat(tensor)
-    if flat.is_cuda:
-        parts = [torch.linalg.vector_norm(c, dtype=torch.float64) for c in flat.split(_DEVICE_CHUNK)]
-        return torch.linalg.vector_norm(torch.stack(parts)).expand(2)
-    squares = 0.0
-    for chunk in _float32_chunks(flat):
-        squares += _squares(chunk)
-    return from_squares(squares, flat)
+    if tensor.is_cuda:
+        parts = [vector_norm(chunk, dtype=torch.float64) for chunk in _flat(tensor).split(_DEVICE_CHUNK)]
+        return (parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))).expand(2)
+    chunks = _float32_rows(tensor, _DEVICE_CHUNK if tensor.dtype == torch.float32 else CHUNK)
+    return from_squares(sum(map(_squares, chunks)), tensor)
 
 
 def from_squares(squares: float, tensor: Tensor) -> Pair:
@@ -64,8 +63,8 @@ def from_squares(squares: float, tensor: Tensor) -> Pair:
 
 def _row_norms(rows: Tensor) -> list[Pending]:
     if rows.is_cuda:
-        return list(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
-    lengths = torch.linalg.vector_norm(rows.float(), dim=1).tolist()
+        return list(vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
+    lengths = vector_norm(rows.float(), dim=1).tolist()
     return [(x, 0.0) if in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)]
 
 
@@ -104,7 +103,10 @@ def careful(tensor: Tensor) -> Pair:
 
 def in_float64(flat: Tensor) -> Tensor:
     """Mean and std, left on the device. Shifting by one of the values avoids cancellation."""
-    shift, count = flat[:1].double(), flat.numel()
+    count = flat.numel()
+    if count <= (_DEVICE_CHUNK if flat.is_cuda else _ONE_ROW):  # fewer calls, but more work for each value
+        return torch.stack(torch.std_mean(flat.double(), correction=int(count > 1))[::-1])
+    shift = flat[:1].double()
     sums = shift.new_zeros(2)
     for chunk in flat.split(_DEVICE_CHUNK if flat.is_cuda else CHUNK):
         shifted = chunk - shift
@@ -120,14 +122,8 @@ def fetch(pending: Sequence[Pending]) -> list[Pair]:
     return [tuple(next(arrived)) if isinstance(item, Tensor) else item for item in pending]
 
 
-def _squares(chunk: Tensor) -> float:
-    """By short rows: one float32 sum over millions of values loses four digits."""
-    if chunk.numel() <= 1 << 16:
-        return torch.linalg.vector_norm(chunk).item() ** 2
-    whole = len(chunk) - len(chunk) % _ROW
-    rows = torch.linalg.vector_norm(chunk[:whole].view(-1, _ROW), dim=1)
-    rest = torch.linalg.vector_norm(chunk[whole:]).item() if whole < len(chunk) else 0.0
-    return torch.linalg.vector_norm(rows).item() ** 2 + rest**2
+def _squares(rows: Tensor) -> float:
+    return vector_norm(rows if rows.numel() <= _ONE_ROW else vector_norm(rows, 2, 1)).item() ** 2
 
 
 def in_range(squares: float, count: int) -> bool:
@@ -141,6 +137,21 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.view(-1)
 
 
-def _float32_chunks(flat: Tensor) -> Sequence[Tensor] | map:
-    chunks = (flat,) if flat.numel() <= CHUNK else flat.split(CHUNK)
-    return chunks if flat.dtype == torch.float32 else map(Tensor.float, chunks)
+def _float32_rows(tensor: Tensor, at_a_time: int) -> Iterable[Tensor]:
+    """The values in matrices with short rows: one float32 sum over millions of values loses four digits."""
+    dense, count = tensor if tensor.is_contiguous() else _flat(tensor), tensor.numel()
+    if count <= _ONE_ROW:
+        parts: Iterable[Tensor] = (dense,)
+    elif count <= at_a_time and (width := _row_width(count)):
+        parts = (dense.view(-1, width),)
+    else:
+        rows, rest = dense.view(-1).tensor_split([count - count % _ROW])
+        parts = (*rows.view(-1, _ROW).split(at_a_time // _ROW), rest)
+    return parts if tensor.dtype == torch.float32 else map(Tensor.float, parts)
+
+
+@lru_cache(maxsize=1024)
+def _row_width(count: int) -> int | None:
+    """One that leaves no rest, which would cost more calls."""
+    power = math.gcd(count, _ROW)
+    return next((width for width in range(2 * _ROW, _ROW // 8, -power) if count % width == 0), None)

@@ -21,12 +21,11 @@ Sample: TypeAlias = np.ndarray | Tensor  # a tensor while it is on a device
 
 def grid(tensor: Tensor, batch: int, unit_axis: int) -> Sample:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    places, shape = _on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis)
-    return kept(_taken(tensor, places)).reshape(shape)
+    return kept(tensor.take(_on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis)))
 
 
 def scatter(tensor: Tensor, size: int = KEPT) -> Sample:
-    return kept(_taken(tensor, _on_device(tensor.device, scattered_places, tensor.numel(), size)[0]))
+    return kept(tensor.take(_on_device(tensor.device, scattered_places, tensor.numel(), size)))
 
 
 def kept(own: Tensor) -> Sample:
@@ -36,11 +35,6 @@ def kept(own: Tensor) -> Sample:
 
 def _as_array(tensor: Tensor) -> np.ndarray:
     return (tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()).numpy()
-
-
-def _taken(tensor: Tensor, places: Tensor) -> Tensor:
-    """`take` serves any layout, but wakes the thread pool for so few values."""
-    return tensor.view(-1).index_select(0, places) if tensor.is_contiguous() else tensor.take(places)
 
 
 def by_shape(tensors: Sequence[Sample]) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -134,9 +128,8 @@ def scattered_places(count: int, size: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=512)
-def _on_device(device: torch.device, choose: Callable[..., np.ndarray], *arguments: Hashable) -> tuple[Tensor, tuple]:
-    places = choose(*arguments)
-    return torch.from_numpy(places.ravel()).to(device, non_blocking=True), places.shape
+def _on_device(device: torch.device, choose: Callable[..., np.ndarray], *arguments: Hashable) -> Tensor:
+    return torch.from_numpy(choose(*arguments)).to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=256)
