@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -76,3 +77,43 @@ def snapshot(model):
 
 def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def assert_same_figures(report, expected):
+    assert report["error"] is None
+    assert report["verdict"] == expected["verdict"]
+    assert report["loss"]["value"] == pytest.approx(expected["loss"]["value"], rel=1e-5)
+    for part in ("layers", "parameters"):
+        for ours, theirs in zip(report[part], expected[part], strict=True):
+            keys = ("mean", "std", "grad_norm")
+            assert ours["name"] == theirs["name"]
+            assert [ours[key] or 0 for key in keys] == pytest.approx(
+                [theirs[key] or 0 for key in keys], rel=1e-3, abs=1e-6
+            )
+
+
+def _convolutions(depth):
+    blocks = [part for _ in range(depth) for part in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(8 * 6 * 6, 10)), torch.randn(16, 8, 6, 6)
+
+
+def _gated(depth):
+    model = resnet(depth)
+    for block in model[1:-2]:
+        nn.init.zeros_(block.branch[-1].weight)
+    return model, torch.randn(16, 64)
+
+
+def _wide_norms(depth):
+    body = [residual(nn.LayerNorm(2048), nn.Linear(2048, 16), nn.GELU(), nn.Linear(16, 2048)) for _ in range(depth)]
+    return nn.Sequential(*body, nn.Linear(2048, 10)), torch.randn(16, 2048)
+
+
+# From a depth to a model and its inputs.
+DEEP_MODELS = {
+    "mlp": lambda depth: (mlp(depth, width=512), torch.randn(64, 512)),
+    "convolutions": _convolutions,
+    "encoder": lambda depth: (encoder(depth), torch.randn(4, 9, 64)),
+    "gated": _gated,
+    "wide norms": _wide_norms,
+}

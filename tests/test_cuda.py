@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from models import CONFIGS, check, mlp
+from models import CONFIGS, DEEP_MODELS, check, mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -16,9 +16,10 @@ def test_verdicts_and_figures_agree_with_the_cpu(run_json, config):
     )
 
 
-def test_synchronizations_do_not_grow_with_depth():
+@pytest.mark.parametrize("kind", DEEP_MODELS)
+def test_synchronizations_do_not_grow_with_depth(kind):
     def synchronizations(depth):
-        model, inputs = mlp(depth, width=512).cuda(), torch.randn(64, 512).cuda()
+        model, inputs = (part.cuda() for part in DEEP_MODELS[kind](depth))
         check(model, inputs)
         torch.cuda.set_sync_debug_mode("warn")
         try:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import CONFIGS, ROOT
+from models import CONFIGS, ROOT, assert_same_figures
 
 META_MODEL = """
     import os, torch
@@ -63,19 +63,6 @@ def spec_of(write, factory, shape="[6, 32]", init="[]", **model):
     text = json.dumps({"factory": f"{ROOT / 'tests' / 'sharded_models.py'}:{factory}", **model})
     name = f"{len(list(Path().glob('*.yaml')))}.yaml"
     return write(name, f"model: {text}\ninput: {{shape: {shape}}}\nloss: mse\nbatch: 4\ninit: {init}")
-
-
-def assert_same_figures(report, expected):
-    assert report["error"] is None
-    assert report["verdict"] == expected["verdict"]
-    assert report["loss"]["value"] == pytest.approx(expected["loss"]["value"], rel=1e-5)
-    for part in ("layers", "parameters"):
-        for ours, theirs in zip(report[part], expected[part], strict=True):
-            keys = ("mean", "std", "grad_norm")
-            assert ours["name"] == theirs["name"]
-            assert [ours[key] or 0 for key in keys] == pytest.approx(
-                [theirs[key] or 0 for key in keys], rel=1e-3, abs=1e-6
-            )
 
 
 def test_figures_match_the_unsharded_run(write, run_json):

@@ -180,3 +180,13 @@ def test_large_gradients_are_freed_as_they_arrive():
     model[0].weight.register_hook(lambda _: held.append(sum(layer.weight.grad is not None for layer in model[2:-1:2])))
     check(model, torch.randn(8, 128))
     assert held == [0]
+
+
+@pytest.mark.parametrize("width", [4, 64])
+def test_a_weight_that_is_viewed_with_more_axes_is_described(width):
+    def forward(m, x):
+        return torch.einsum("bhi,hio->bho", x.view(-1, 2, width), m.weight.view(2, width, width)).flatten(1)
+
+    model = Net(forward, weight=nn.Parameter(torch.randn(2 * width, width) / width**0.5))
+    (entry,) = check(model, torch.randn(8, 2 * width), loss="mse").to_dict()["parameters"]
+    assert entry["std"] == pytest.approx(model.weight.std().item(), rel=1e-5)

@@ -37,7 +37,8 @@ def gates_opened(
             for gate in ready:
                 opened.append(gate)
                 closed.remove(gate)
-                write(anatomy.parameters[gate.name].data, _nudged(gate))
+                values = anatomy.parameters[gate.name].data
+                write(values, _nudged(gate).to(values.device, non_blocking=values.device.type == "cuda"))
             seen = look()
         yield seen, tuple(gate.name for gate in opened)
     finally:

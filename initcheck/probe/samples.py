@@ -14,7 +14,7 @@ from initcheck.record import Profile
 
 SIZE = 4096
 KEPT = 512  # values kept for a histogram
-_IN_CACHE = 1 << 17  # values stacked at a time; from a device, all come in one transfer
+_IN_CACHE = 1 << 17  # values stacked at a time
 UNBOUNDED = (-math.inf, math.inf)
 Sample: TypeAlias = np.ndarray | Tensor  # a tensor while it is on a device
 
@@ -39,20 +39,28 @@ def _as_array(tensor: Tensor) -> np.ndarray:
 
 def by_shape(tensors: Sequence[Sample]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Tensors of one shape stacked into one array, so that each figure takes one call per shape."""
-    groups = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        groups[tensor.shape, tensor.dtype, tensor.device if isinstance(tensor, Tensor) else None].append(position)
-    for (shape, _, device), group in groups.items():
-        step = len(group) if device and device.type != "cpu" else max(1, _IN_CACHE // max(math.prod(shape), 1))
+    groups, local = defaultdict(list), arrays(tensors)
+    for position, array in enumerate(local):
+        groups[array.shape, array.dtype].append(position)
+    for (shape, _), group in groups.items():
+        step = max(1, _IN_CACHE // max(math.prod(shape), 1))
         for positions in (group[start : start + step] for start in range(0, len(group), step)):
-            parts: list = [tensors[position] for position in positions]
-            yield positions, _as_array(torch.stack(parts).cpu()) if device else np.array(parts)
+            yield positions, np.array([local[position] for position in positions])
 
 
 def arrays(tensors: Sequence[Sample]) -> list[np.ndarray]:
-    waiting = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    found = {id(waiting[p]): row for group, rows in by_shape(waiting) for p, row in zip(group, rows, strict=True)}
-    return [found[id(tensor)] if isinstance(tensor, Tensor) else tensor for tensor in tensors]
+    """Copies of those that are tensors, with one transfer for each device and dtype."""
+    found: list = list(tensors)
+    groups = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if isinstance(tensor, Tensor):
+            groups[tensor.device, tensor.dtype].append(position)
+    for group in groups.values():
+        parts = [found[position] for position in group]
+        joined, start = _as_array(torch.cat([p if p.ndim == 1 else p.flatten() for p in parts]).cpu()), 0
+        for position, part in zip(group, parts, strict=True):
+            found[position] = joined[start : (start := start + part.numel())].reshape(part.shape)
+    return found
 
 
 def profiles(grids: Sequence[Sample], bounds: Sequence[tuple[float, float]]) -> list[Profile]:

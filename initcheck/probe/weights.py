@@ -50,28 +50,25 @@ def describe_parameters(
             drawn.append(samples.scatter(values, _SAMPLE))
         else:
             drawn.append(values if values.ndim == 1 else values.flatten())
-        if uses.get(name, _UNUSED).unit_axis == 1 and values.ndim > 1:
-            across[name] = values[:4].transpose(0, 1).flatten(1).sum(1, dtype=torch.float32)
+        axis = _unit_axis(values, uses.get(name, _UNUSED))
+        if values.ndim > 1 and (axis or name not in reduced):
+            some = values[:4] if axis else values  # units that differ there are no clones
+            across[name] = some.movedim(axis, 0).flatten(1).sum(1, dtype=torch.float32)
     with np.errstate(all="ignore"):
         figures, exact = _sample_figures(drawn)
         rows = dict(zip(reduced, _row_figures(list(reduced.values())), strict=True))
-        column_repeats = dict(zip(across, map(_repeats, samples.arrays(list(across.values()))), strict=True))
+        unit_repeats = dict(zip(across, map(_repeats, samples.arrays(list(across.values()))), strict=True))
+    large, peaks = _large_figures(anatomy, rows)
 
     found, evidence = {}, {}
-    for name, sampled, (mean, std) in zip(names, figures, exact, strict=True):
+    for name, sampled, small in zip(names, figures, exact, strict=True):
         tensor, use, row = anatomy.parameters[name], uses.get(name, _UNUSED), rows.get(name)
-        peak, clones = sampled.peak, 0.0
-        if row:
-            count = tensor.numel() * (1 + tensor.is_complex())
-            mean, std = moments.from_sums(row.total, row.squares, count) or moments.careful(_values(anatomy, name))
-            if row.stands_out:
-                peak = max(peak, _values(anatomy, name)[row.longest].abs().max().item())
-            if std > 0 and use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and tensor.shape[0] >= 16:
-                evidence[name] = _trained_evidence(row, sampled, count // tensor.shape[0])
+        (mean, std), peak, clones = large.get(name, small), max(sampled.peak, peaks.get(name, 0.0)), 0.0
         if use.job in (*_MIXERS, "embedding") and tensor.ndim > 1 and math.isfinite(mean):
-            repeats = column_repeats.get(name, row.repeats if row else 1.0)
-            if repeats > 0.1:
-                clones = _clones(_values(anatomy, name), use.unit_axis, constant=std == 0)
+            if row and std > 0 and tensor.shape[0] >= 16:
+                evidence[name] = _trained_evidence(row, sampled, _count(tensor) // tensor.shape[0])
+            if (unit_repeats[name] if name in unit_repeats else rows[name].repeats) > 0.1:
+                clones = _clones(_values(anatomy, name), _unit_axis(tensor, use), constant=std == 0)
         outlier = peak / sampled.robust_std if sampled.robust_std > 0 else 0.0
         found[name] = Parameter(
             name,
@@ -99,6 +96,32 @@ def describe_parameters(
 def _values(anatomy: Anatomy, name: str) -> Tensor:
     values = moments.real(whole(anatomy.parameters[name].detach()) if anatomy.distributed else anatomy.parameters[name])
     return values if values.is_floating_point() else values.float()
+
+
+def _unit_axis(tensor: Tensor, use: Use) -> int:
+    """A weight may be stored with fewer axes than it is used with."""
+    return use.unit_axis if use.unit_axis < tensor.ndim else 0
+
+
+def _count(tensor: Tensor) -> int:
+    return tensor.numel() * (1 + tensor.is_complex())
+
+
+def _large_figures(anatomy: Anatomy, rows: Mapping[str, _Rows]) -> tuple[dict[str, moments.Pair], dict[str, float]]:
+    """Means and stds, and the peaks of rows that stand out. A weight is read again where its rows do not tell."""
+    pairs: list[moments.Pending] = []
+    peaks = {}
+    for name, row in rows.items():
+        if pair := moments.from_sums(row.total, row.squares, _count(anatomy.parameters[name])):
+            pairs.append(pair)
+        else:
+            values = _values(anatomy, name)
+            later = values.is_cuda and math.isfinite(row.total)
+            pairs.append(moments.mean_and_std(values) if later else moments.careful(values))
+        if row.stands_out:
+            peaks[name] = _values(anatomy, name)[row.longest].abs().max()
+    arrived = map(float, samples.arrays(list(peaks.values())))
+    return dict(zip(rows, moments.fetch(pairs), strict=True)), dict(zip(peaks, arrived, strict=True))
 
 
 def _reduce_rows(values: Tensor) -> Tensor:
