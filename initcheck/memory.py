@@ -42,7 +42,8 @@ def capped() -> Iterator[None]:
     import resource
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = _table("/proc/self/status")["VmData"] * 1024 + available()
+    share = available() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks on this machine
+    cap = _table("/proc/self/status")["VmData"] * 1024 + share
     if before[0] == resource.RLIM_INFINITY or cap < before[0]:
         resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
     try:

@@ -1,7 +1,6 @@
 """Two gloo ranks on loopback."""
 
 import json
-import math
 import os
 import shlex
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import CONFIGS, ROOT, assert_same_figures
+from sharded_models import Flat
 
 META_MODEL = """
     import os, torch
@@ -91,9 +91,14 @@ def test_a_factory_builds_the_same_weights_when_they_are_spread(write, run_json)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 def test_no_rank_holds_the_whole_model(write):
-    gauge, large = spec_of(write, "gauge"), spec_of(write, "Flat", "[1024]", args={"layers": 160})
+    saved = Flat(160).state_dict()
+    torch.save(saved, "all.pt")
+    gauge, large = spec_of(write, "gauge"), spec_of(write, "Flat", "[1024]", args={"layers": 160}, checkpoint="all.pt")
     reports, _ = sharded_run(spec_of(write, "small"), gauge, large, spec_of(write, "gauge"))  # the first imports FSDP
-    weights = 4 * sum(math.prod(parameter["shape"]) for parameter in reports[2]["parameters"])
+    Path("all.pt").unlink()
+    means = [parameter["mean"] for parameter in reports[2]["parameters"]]
+    assert means == pytest.approx([tensor.mean().item() for tensor in saved.values()], abs=1e-8)
+    weights = sum(tensor.nbytes for tensor in saved.values())
     for rank in range(2):
         before, after = map(int, Path(f"peak{rank}").read_text().split())
         assert 0.4 * weights < (after - before) * 1024 < 0.8 * weights

@@ -58,8 +58,8 @@ class Session:
             device = find_device(self.device)
             with user_code(source):
                 built = build(source, device, sharded=self.sharded)
-                alone = memory.capped if device.type == "cpu" else nullcontext
-                with GatheredOnUse() if self.sharded else alone():
+                capped = memory.capped() if device.type == "cpu" else nullcontext()
+                with capped, GatheredOnUse() if self.sharded else nullcontext():
                     yield built
 
     def failure(self, target: str, error: BaseException) -> Report:

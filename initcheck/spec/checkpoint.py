@@ -1,5 +1,6 @@
 """Loading a checkpoint under a model that may have a new head."""
 
+import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from initcheck.errors import InitcheckError
 from initcheck.report.words import some
 from initcheck.schemes.draws import write
-from initcheck.spec.files import read_tensors
+from initcheck.spec.files import is_mapped, read_tensors
 from initcheck.structure import role_of
 
 _NESTS = ("state_dict", "model_state_dict", "model")
 _PREFIXES = ("module.", "model.")
+_LEAST_BETWEEN_MAPS = 1 << 26  # bytes
 
 
 def load_checkpoint(model: nn.Module, path: Path, fresh: Sequence[str]) -> list[Tensor]:
@@ -34,12 +36,15 @@ def load_checkpoint(model: nn.Module, path: Path, fresh: Sequence[str]) -> list[
         )
     # A last layer with another number of outputs is a new head. Any other misfit is the wrong file.
     head = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
-    filled = []
+    filled, touched = [], 0
+    most_touched = max(_LEAST_BETWEEN_MAPS, path.stat().st_size / 64) if is_mapped(path) else math.inf
     for name in shared:
         theirs, ours = saved[name].shape, own[name].shape
         if theirs == ours:
             write(own[name], saved[name])
             filled.append(own[name])
+            if (touched := touched + saved[name].nbytes) > most_touched:  # a new map lets go of what was read
+                saved, touched = _weights(read_tensors(path, "checkpoint"), own, path), 0
         elif name.rpartition(".")[0] != head or theirs[1:] != ours[1:]:
             raise InitcheckError(
                 f"the checkpoint {path} does not fit: {name} is {list(theirs)} there and {list(ours)} in the "

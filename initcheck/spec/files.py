@@ -11,6 +11,11 @@ import torch
 from initcheck.errors import InitcheckError, describe
 
 
+def is_mapped(path: Path) -> bool:
+    """Whether only the parts that are used get read. `torch.save` before torch 1.6 wrote no zip files."""
+    return path.suffix == ".safetensors" or (path.suffix != ".npz" and zipfile.is_zipfile(path))
+
+
 def read_tensors(path: Path, what: str) -> Any:
     try:
         if path.suffix == ".safetensors":
@@ -22,8 +27,7 @@ def read_tensors(path: Path, what: str) -> Any:
                 return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind not in "SU"}
         if path.suffix == ".npy":
             return torch.from_numpy(np.load(path))
-        # Mapped, so that a rank reads only its own shards. The format from before torch 1.6 cannot be.
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped(path))
     except pickle.UnpicklingError as error:
         problem = "it is damaged, or holds objects other than tensors. Save a state_dict or plain tensors"
         raise InitcheckError(f"cannot read the {what} {path}: {problem}") from error
