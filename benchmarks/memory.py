@@ -2,6 +2,7 @@
 
 python benchmarks/memory.py 1.1b    beside a bare forward and backward pass
 python benchmarks/memory.py 7b      the check alone: it needs 16 GiB, and a bare pass 26
+torchrun --standalone --nproc-per-node 4 benchmarks/memory.py 1.1b    each rank of a sharded check
 """
 
 import json
@@ -35,7 +36,7 @@ def main(size):
     config = json.dumps(dict(zip(KEYS, SIZES[size], strict=True)))
     flags = ("--set", f"model.args={config}", "--dtype", "bfloat16", "--batch", "2", "--quiet")
     ours = measured("initcheck", "-m", "initcheck", "run", "hf:llama", *flags)
-    if size != "7b":
+    if size != "7b" and "RANK" not in os.environ:
         print(f"ratio: {ours / measured('bare pass', '-c', BARE, config):.0%}")
 
 

@@ -68,8 +68,12 @@ MODELS = {
     "vgg16": lambda: vision("vgg16"),
     "densenet121": lambda: vision("densenet121", 8),
     "efficientnet_b0": lambda: vision("efficientnet_b0", 12),
+    "mobilenet_v2": lambda: vision("mobilenet_v2", 16),
+    "regnet_y_400mf": lambda: vision("regnet_y_400mf", 24),
     "swin_t": lambda: vision("swin_t"),
-    "convnext_tiny": lambda: vision("convnext_tiny"),  # has gates, so it takes a second pass
+    # These have gates, so they take a second pass.
+    "convnext_tiny": lambda: vision("convnext_tiny"),
+    "vit_b_32": lambda: vision("vit_b_32", 8),
 }
 
 
