@@ -27,7 +27,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"the code called sys.exit({error.code!r})"
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    if isinstance(error, MemoryError) or any(sign in text for sign in ("out of memory", "allocate memory")):
+    if isinstance(error, MemoryError) or any(sign in text for sign in _SHORTAGE):
         return out_of_memory(text.splitlines()[0])
     if isinstance(error, ModuleNotFoundError) and error.name:
         package = error.name.partition(".")[0]
@@ -43,5 +43,6 @@ def out_of_memory(detail: str) -> str:
     )
 
 
+_SHORTAGE = ("out of memory", "can't allocate memory", "Cannot allocate memory")
 _SAME_NAME = ("diffusers", "lightning", "matplotlib", "peft", "safetensors", "timm", "torchvision", "transformers")
 _OPTIONAL = {name: name for name in _SAME_NAME} | {"hydra": "hydra-core", "omegaconf": "hydra-core"}

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from initcheck.spec import spread
+from initcheck.spec import shard, spread
 
 RANK = os.environ.get("RANK", "")
 
@@ -20,6 +21,8 @@ class Awkward(nn.Module):
     def __init__(self, way):
         super().__init__()
         self.way = way
+        if RANK:
+            shard._SMALL = 0  # as in a large model, where parts outside any list are gathered on their own
         self.first = nn.LazyLinear(96) if way == "lazy" else nn.Linear(32, 96)
         self.views = nn.Sequential(nn.Linear(96, 96), nn.ReLU(inplace=True), nn.Linear(96, 96))
         self.parts = nn.ModuleDict({"twice": nn.Linear(96, 96), "read": nn.Linear(96, 96)})
@@ -37,6 +40,40 @@ class Awkward(nn.Module):
         x = x + F.linear(x, self.parts.read.weight, self.parts.read.bias) + x @ self.parts.twice.weight.T
         x = x + self.attention(x, x, x)[0]
         return self.head((x @ self.transposed * self.scalar * self.wide.float()).mean(1))
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones_like(self.weight).tril()
+        return super().forward(x)
+
+
+class Writing(nn.Module):
+    """Changes its weights in `forward`, and reads them in the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(
+            [Masked(32, 32), nn.Linear(32, 32), nn.Linear(32, 5), nn.Embedding(1, 32, sparse=True)]
+        )
+
+    def set_up(self):
+        self.parts[2].bias[0] = 2.0
+        self.parts[1].weight.data[20:].zero_()
+
+    def forward(self, x):
+        masked, middle, head, token = self.parts
+        head.weight.data = F.normalize(head.weight.data)
+        middle.weight.data[:3].mul_(0.5)
+        middle.bias.data *= 2
+        return head(middle(masked(x + token.weight.expand_as(x)).tanh()).tanh()) + 0.01 * head.weight.abs().sum()
+
+
+def threaded():
+    model = nn.Sequential(*(nn.Linear(96 if number else 32, 96) for number in range(6)))
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(lambda layer: nn.init.orthogonal_(layer.weight), model))
+    return model
 
 
 class Flat(nn.Module):

@@ -55,6 +55,7 @@ def sharded_run(*arguments):
     words = shlex.join([sys.executable, "-m", "initcheck", "run", "--format", "json", *map(str, arguments)])
     result = torchrun("--no-python", "sh", "-c", f'trap "" TERM; {words}; echo $? > code$RANK')
     assert result.stdout, result.stderr
+    Path("stderr").write_text(result.stderr)
     codes = [int(Path(f"code{rank}").read_text()) for rank in range(2)]
     return list(map(json.loads, result.stdout.splitlines())), codes
 
@@ -68,6 +69,7 @@ def spec_of(write, factory, shape="[6, 32]", init="[]", **model):
 def test_figures_match_the_unsharded_run(write, run_json):
     torch.save({"0.weight": torch.randn(96, 32)}, "first.pt")
     specs = [CONFIGS / "resnet.yaml", CONFIGS / "transformer.yaml", spec_of(write, "sharded_by_itself")]
+    specs += [spec_of(write, "Writing", setup="set_up")]
     specs += [spec_of(write, "Awkward", args={"way": way}) for way in ("plain", "lazy", "reentrant", "recomputed")]
     specs += [spec_of(write, "loading", init="[{scheme: he}, {scheme: centred_bias, match: [2.bias]}]")]
     reports, codes = sharded_run(*specs, "--steps", 2)
@@ -78,15 +80,16 @@ def test_figures_match_the_unsharded_run(write, run_json):
         assert [s["loss"] for s in report["steps"]] == pytest.approx([s["loss"] for s in expected["steps"]], rel=1e-3)
 
 
-def test_a_factory_builds_the_same_weights_when_they_are_spread(write, run_json):
+def test_a_factory_builds_the_same_weights_whether_or_not_they_can_be_spread(write, run_json):
+    pytest.importorskip("peft")
     fussy, apart = spec_of(write, "fussy"), spec_of(write, "fussy", args={"apart": True})
-    expected = run_json(fussy)
-    (report, refused), codes = sharded_run(fussy, apart)
-    assert_same_figures(report, expected)
+    adapted = spec_of(write, "small", lora={"target_modules": ["0"], "modules_to_save": ["2"], "use_dora": True})
+    specs = [fussy, apart, spec_of(write, "threaded"), adapted]
+    for report, spec in zip(sharded_run(*specs)[0], specs, strict=True):
+        assert_same_figures(report, run_json(spec))
     for rank in range(2):
         torch.testing.assert_close(torch.load(f"saved{rank}.pt"), torch.load("saved.pt"))
-    assert "the ranks do different work" in refused["error"]
-    assert codes == [2, 2]
+    assert Path("stderr").read_text().count("each rank builds them whole") == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")

@@ -67,6 +67,10 @@ def test_batch_norm_figures_hold_at_any_scale(power, bias, gain):
     assert_exact_layers(normalized(change), torch.randn(8, 3, 32, 32))
 
 
+def test_a_batch_norm_whose_variance_overflows_is_read():
+    assert_exact_layers(normalized(), torch.randn(8, 3, 32, 32) * 1e19)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("case", ["in place", "unseen", "checkpoint", "channels last", "positional"])
 def test_a_tensor_is_measured_as_its_layer_made_it(case):
@@ -115,6 +119,12 @@ def shared_transpose(m, x):
     return m.a(x) @ weight @ weight
 
 
+def masked_transpose(m, x):
+    weight = m.b.weight.t()
+    weight.register_hook(lambda gradient: gradient.tril())
+    return m.a(x) @ weight
+
+
 def masked(m, x):
     m.b.weight.register_hook(lambda gradient: gradient.tril())
     return m.b(m.a(x))
@@ -135,6 +145,7 @@ def masked(m, x):
         (shared_transpose, "a"),
         (with_penalty, "b"),
         (masked, "a"),
+        (masked_transpose, "a"),
         (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "a"),
         (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), ""),
     ],

@@ -51,7 +51,7 @@ class Session:
         with redirect_stdout(sys.stderr), shown, warnings.catch_warnings():
             progress.update("importing torch")
             from initcheck.spec.build import build, find_device
-            from initcheck.spec.shard import GatheredOnUse
+            from initcheck.spec.gathered import GatheredOnUse
 
             if not self.verbose:
                 warnings.simplefilter("ignore")

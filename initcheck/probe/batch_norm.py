@@ -34,7 +34,7 @@ def moments_around(source: Tensor, output: Tensor, options: dict) -> tuple[momen
     columns = (*table[:2], mean_squares + shares / precisions, shift_squares + shares * powers, shares, powers)
     count, channels = source.numel(), len(shares)
     mean, shift, square_before, square_after, share, power = (np.add.reduce(columns, 1) / channels).tolist()
-    steady = share > 0.01 and shares.dot(powers) >= 0.01 * power * channels
+    steady = share > 0.01 and precisions.min() > 0 and shares.dot(powers) >= 0.01 * power * channels
     if not (steady and (mean_squares * precisions).max() < _LARGEST_OFFSET**2):
         return None, None
     before = moments.from_sums(mean * count, square_before * count, count)

@@ -93,7 +93,7 @@ def _lone_products(uses: dict[Any, int]) -> Iterator[tuple[Any, Any]]:
         saved, place = _OPERANDS[kind]
         others = [node for node, _ in product.next_functions]
         leaf = others.pop(place)
-        if type(leaf).__name__ == "TBackward0" and uses[leaf] == 1:
+        if type(leaf).__name__ == "TBackward0" and uses[leaf] == 1 and not _has_hooked_transpose(product):
             leaf = leaf.next_functions[0][0]
         # Autograd skips a product that has nothing else to differentiate.
         if not (_is_leaf(leaf) and uses[leaf] == 1 and any(others)):
@@ -106,6 +106,10 @@ def _lone_products(uses: dict[Any, int]) -> Iterator[tuple[Any, Any]]:
             cost = _tokens(product, inputs) * (len(weight) + weight.numel() / len(weight))
             if cost < _WORTH_IT.get(weight.dtype, 0) * weight.numel():
                 yield product, leaf
+
+
+def _has_hooked_transpose(product: Any) -> bool:
+    return is_plainly_saved(product, "mat2") and bool(getattr(product._saved_mat2, "_backward_hooks", None))
 
 
 def _tokens(product: Any, inputs: Tensor) -> float:

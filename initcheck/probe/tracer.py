@@ -266,7 +266,7 @@ class Tracer(TorchFunctionMode):
                 self.uses[name] = self.uses[name]._replace(layer=len(graph.nodes) - 1)
         else:
             return
-        node.kind = type(module).__name__
+        node.kind = type(module).__name__.removeprefix("FSDP" if self.anatomy.distributed else "")
         node.name = node.reading.name = frame.name or node.kind
 
 

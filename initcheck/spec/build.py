@@ -1,8 +1,11 @@
 """From a spec to a model, in this order: build, shard, `to_empty`, `setup`, checkpoint, LoRA, `init`."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +22,10 @@ from initcheck.probe.watch import Watch
 from initcheck.record import Build
 from initcheck.schemes.apply import apply_rules
 from initcheck.spec import batch as batches
-from initcheck.spec import imports, layers, libraries, shard
+from initcheck.spec import gathered, imports, layers, libraries, shard
 from initcheck.spec.checkpoint import load_checkpoint
 from initcheck.spec.load import Source
-from initcheck.spec.spread import Spread
+from initcheck.spec.spread import CannotSpread, Spread
 
 _LARGE = memory.GIB
 
@@ -49,28 +52,53 @@ def find_device(name: str) -> torch.device:
 
 def build(source: Source, device: torch.device, *, sharded: bool = False, needs_inputs: bool = True) -> Built:
     """Call it, and use the model, inside `imports.user_code`."""
+    if sharded and not (source.spec.model.layers or source.spec.model.meta):
+        with suppress(CannotSpread):
+            return _build(source, device, sharded, Spread(), needs_inputs)
+        if shard.is_first():
+            print("The factory does not let its weights be spread, so each rank builds them whole.", file=sys.stderr)
+        gc.collect()
+    return _build(source, device, sharded, None, needs_inputs)
+
+
+def _build(source: Source, device: torch.device, sharded: bool, spread: Spread | None, needs_inputs: bool) -> Built:
     spec, watch = source.spec, Watch()
-    spread = Spread() if sharded and not (spec.model.layers or spec.model.meta) else None
+    # peft copies and reworks the layers that it adapts, which it cannot do to shards.
+    shards_last = sharded and spec.model.lora is not None and not (spec.model.layers or spec.model.meta)
+    shard_now = partial(_shard, device=device, watch=watch, spread=spread)
     progress.update("building the model")
     with about_the_batch(source), seeded(spec.seed, device):
         batch = batches.read_batch(source) if spec.data else None
     with seeded(spec.seed, device), spread.building() if spread else nullcontext(), watch.watching():
         with _stage("building the model"):
-            model = _construct(source, device, batch, watch, sharded, spread)
-        with shard.drawing_apart(model, spec.seed, device) if sharded and spec.model.setup else nullcontext():
+            if spec.model.layers:
+                model = _from_layers(source, device, batch, watch, sharded)
+            else:
+                model = _construct(source, torch.device("cpu") if sharded else device)
+                if sharded and not shards_last:
+                    shard_now(model)
+                model = _placed(model, device, meta=spec.model.meta, sharded=sharded)
+        with ExitStack() as stack:
+            if sharded and spec.model.setup and not shards_last:
+                stack.enter_context(shard.drawing_apart(model, spec.seed, device))
+                if not spec.model.meta:  # with it, training too would lose a write to part of a shard
+                    stack.enter_context(gathered.GatheredOnUse(gathered.PARTS))
             _set_up(model, spec.model.setup)
         if spec.model.checkpoint:
             progress.update("loading the checkpoint")
             for tensor in load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh):
                 watch.note_loaded(tensor)
         if spec.model.lora is not None:
-            with _stage("adding LoRA"):
+            with _stage("adding LoRA"), gathered.GatheredOnUse() if sharded and not shards_last else nullcontext():
                 model = libraries.with_lora(model, spec.model.lora)
+        if shards_last:
+            with _stage("sharding the model"):
+                shard_now(model)
     _freeze(model, spec.model.freeze)
     source = _completed(source, model, batch, needs_inputs)
     with about_the_batch(source):
         task = batches.make_task(source, model, batch)
-    with shard.GatheredOnUse() if sharded else nullcontext():
+    with gathered.GatheredOnUse() if sharded else nullcontext():
         anatomy = materialized(model, task)
     apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded(anatomy))
     case = Case(
@@ -87,14 +115,12 @@ def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
     return model, watch.summary(Anatomy(model))
 
 
-def _construct(
-    source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool, spread: Spread | None
-) -> nn.Module:
-    spec = source.spec
-    dtype = getattr(torch, spec.dtype) if spec.dtype else None
-    if spec.model.layers:
-        return _from_layers(source, device, dtype, batch, watch, sharded)
-    host = torch.device("cpu") if sharded else device
+def _dtype(source: Source) -> torch.dtype | None:
+    return getattr(torch, source.spec.dtype) if source.spec.dtype else None
+
+
+def _construct(source: Source, host: torch.device) -> nn.Module:
+    spec, dtype = source.spec, _dtype(source)
     with torch.device("meta") if spec.model.meta else _placed_as_built(host, dtype):
         if spec.model.factory:
             made = imports.call(spec.model.factory, spec.model.args, source)
@@ -107,23 +133,27 @@ def _construct(
     model = unwrapped(_as_model(made, spec.model.factory or "the config"))
     if dtype and not spec.model.transformers:
         model.to(dtype)
-    if sharded:
-        loaded = watch.loaded(Anatomy(model))
-        with spread.handing_over() if spread else nullcontext():
-            shard.shard_model(model, device)
-        for name in loaded:  # each is a new object now
-            watch.note_loaded(model.get_parameter(name))
-    if spec.model.meta:
+    return model
+
+
+def _shard(model: nn.Module, device: torch.device, watch: Watch, spread: Spread | None) -> None:
+    loaded = watch.loaded(Anatomy(model))
+    with spread.handing_over() if spread else nullcontext():
+        shard.shard_model(model, device)
+    for name in loaded:  # each is a new object now
+        watch.note_loaded(model.get_parameter(name))
+
+
+def _placed(model: nn.Module, device: torch.device, *, meta: bool, sharded: bool) -> nn.Module:
+    if meta:
         if device.type == "cpu" and not sharded:
             memory.require(sum(p.nbytes for p in model.parameters()), memory.available(), "the weights")
         return model.to_empty(device=device)
     return model if sharded or any(p.is_meta for p in model.parameters()) else model.to(device)
 
 
-def _from_layers(
-    source: Source, device: torch.device, dtype: torch.dtype | None, batch: Any, watch: Watch, sharded: bool
-) -> nn.Module:
-    spec = source.spec
+def _from_layers(source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool) -> nn.Module:
+    spec, dtype = source.spec, _dtype(source)
     if batch is not None:
         with about_the_batch(source):
             first = tensors_in(batches.split_batch(source, batch, nn.Identity())[:2])[0]

@@ -1,7 +1,7 @@
 """Sharding a spec's model over the processes that torchrun started, with PyTorch's FSDP2."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -9,20 +9,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from initcheck.probe import ops
-from initcheck.probe.sharded import whole
 from initcheck.probe.state import seeded
-from initcheck.probe.tensors import is_sharded, map_tensors, tensors_among, tensors_in
+from initcheck.probe.tensors import is_sharded
+from initcheck.spec import gathered
 
-_LARGEST_SHARE = 1 / 8  # of the model, that is gathered at once
-_SMALL_BLOCK = 1 << 24  # values
+# The most that is gathered at once, as a share of the model.
+_BLOCK_SHARE, _ROOT_SHARE = 1 / 8, 1 / 3
+_SMALL = 1 << 24  # values, which are never worth splitting
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def world_size() -> int:
     return dist.get_world_size()
+
+
+def is_first() -> bool:
+    return dist.get_rank() == 0
 
 
 @contextmanager
@@ -38,10 +41,15 @@ def drawing_apart(model: nn.Module, seed: int, device: torch.device) -> Iterator
 
 
 def shard_model(model: nn.Module, device: torch.device) -> None:
-    """A model that its factory has sharded stays as it is."""
-    if not any(map(is_sharded, model.parameters())):
-        for unit in [*_units(model, _size(model) * _LARGEST_SHARE, _uses(model)), model]:
-            shard_layer(unit, device)
+    """Each block of a list is gathered on its own. So are other parts, if the root would hold too much."""
+    if any(map(is_sharded, model.parameters())):  # by its factory
+        return
+    total = _size(model)
+    parts = dict(_parts(model, total * _BLOCK_SHARE, _uses(model)))
+    blocks = [part for part, is_block in parts.items() if is_block]
+    crowded = total - sum(map(_size, blocks)) > max(total * _ROOT_SHARE, _SMALL)
+    for unit in [*(parts if crowded else blocks), model]:
+        shard_layer(unit, device)
 
 
 def shard_layer(layer: nn.Module, device: torch.device) -> None:
@@ -50,10 +58,7 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
     if not any(True for _ in layer.parameters()):
         return
     own = [p for p in layer.parameters() if not is_sharded(p)]
-    # FSDP takes neither a scalar nor two dtypes at once, and needs a shape. Those stay whole on every rank.
-    fit = [p for p in own if not nn.parameter.is_lazy(p) and p.ndim]
-    dtype = max(fit, key=Tensor.numel).dtype if fit else None
-    fit = [p for p in fit if p.dtype == dtype]
+    fit = _shardable(layer, own)
     replicated = set(own) - set(fit)
     for parameter in replicated:
         if not parameter.is_meta:
@@ -61,33 +66,35 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
     for parameter in fit:
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
-    layer.register_forward_hook(_without_views)
+    for module in layer.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # FSDP needs the same gradient in dense form
+    finish = gathered.adapt(layer, fit, _mesh(device.type))
     fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
+    finish()
 
 
-class GatheredOnUse(TorchFunctionMode):
-    """FSDP gathers a module's weights only for that module's own `forward`, and models also read them elsewhere."""
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if len({is_sharded(tensor) for tensor in tensors_among(args, kwargs) if tensor.ndim}) > 1:
-            op, writes = ops.identify(func)
-            if op != "set" and not any(map(is_sharded, ops.written_by(op, writes, args, kwargs))):
-                args, kwargs = map_tensors(whole, (args, kwargs))
-        return func(*args, **kwargs)
+def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
+    """FSDP takes no scalar, nothing lazy or scripted, and only one dtype at a time."""
+    scripted = {id(p) for m in layer.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()}
+    fit = [p for p in own if not nn.parameter.is_lazy(p) and p.ndim and id(p) not in scripted]
+    dtype = max(fit, key=Tensor.numel).dtype if fit else None
+    return [p for p in fit if p.dtype == dtype]
 
 
-def _units(module: nn.Module, limit: float, uses: Counter[int]) -> Iterator[nn.Module]:
-    """What is gathered on its own: blocks, and the parts of any that is too large. Ties stay with the root."""
+def _parts(module: nn.Module, limit: float, uses: Counter[int]) -> Iterator[tuple[nn.Module, bool]]:
+    """What could be gathered on its own, and whether it is a block of a list. Ties stay with the root."""
     for child in module.children():
-        block = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
-        fits = _size(child) <= max(limit, _SMALL_BLOCK * block)
-        has_parts = any(_size(part) for name, part in child.named_children() if name != "parametrizations")
+        if isinstance(child, torch.jit.ScriptModule):
+            continue
+        block = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, _CONTAINERS)
+        fits = _size(child) <= max(limit, _SMALL * block) and not isinstance(child, _CONTAINERS)
+        divisible = any(_size(part) for name, part in child.named_children() if name != "parametrizations")
         runs = type(child).forward is not nn.Module.forward
-        if runs and (fits or not has_parts) and all(uses[key] == count for key, count in _uses(child).items()):
-            yield child
-        elif has_parts:
-            yield from _units(child, limit, uses)
+        if runs and (fits or not divisible) and all(uses[key] == count for key, count in _uses(child).items()):
+            yield child, block
+        elif divisible:
+            yield from _parts(child, limit, uses)
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -96,13 +103,6 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 def _size(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
-
-
-def _without_views(module: nn.Module, args: tuple, result: Any) -> Any:
-    """An in-place op on a view drops the hook by which FSDP gathers the weights for the backward pass."""
-    if any(tensor._base is not None for tensor in tensors_in(result)):
-        return map_tensors(lambda tensor: tensor if tensor._base is None else tensor.clone(), result)
-    return None
 
 
 @cache

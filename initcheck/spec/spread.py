@@ -5,9 +5,11 @@ while, each keeps only its own slice of the bytes, and the ranks put it together
 sees it. So the weights come out exactly as they would in one process.
 """
 
+import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from typing import Any
@@ -18,7 +20,6 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from initcheck.errors import InitcheckError
 from initcheck.probe import ops
 from initcheck.probe.tensors import tensors_among
 
@@ -27,7 +28,12 @@ _SMALLEST = 1 << 14  # bytes
 # After these, code that no mode sees may read the memory.
 _EXPOSES = {"untyped_storage", "storage", "data_ptr", "numpy", "array", "dlpack", "reduce_ex", "share_memory"}
 _READS_ANY = {"backward", "grad"}
-_DONE = -1
+_DONE, _GIVING_UP, _ALL = -1, -2, -3
+_MISSING_MEMORY = ("storage of size 0", "data is not allocated")
+
+
+class CannotSpread(Exception):
+    """Raised on every rank: they do different work, or code that no mode sees uses a weight."""
 
 
 class Spread(TorchFunctionMode):
@@ -40,22 +46,35 @@ class Spread(TorchFunctionMode):
         self._recent: OrderedDict[int, tuple[ref[UntypedStorage], int]] = OrderedDict()
         self._whole = 0
         self._takes_new = True
+        self._thread = threading.get_ident()
+        self._out_of_step = self._used_elsewhere = False
 
     @contextmanager
     def building(self) -> Iterator[None]:
         _group()
         hook = nn.modules.module.register_module_parameter_registration_hook(self._registered)
+        profiler = threading.getprofile()
+        threading.setprofile(self._follow_into_thread)
         try:
             with self:
                 yield
+        except Exception as error:
+            if not self._out_of_step:
+                if not (self._used_elsewhere or any(sign in str(error) for sign in _MISSING_MEMORY)):
+                    raise
+                with suppress(CannotSpread):
+                    self._agree(_GIVING_UP)
+            raise CannotSpread from error
         finally:
+            threading.setprofile(profiler)
             hook.remove()
+            self._known.clear()
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:
         """Shard the model inside. Whatever still refers to the constructor's tensors is whole again afterwards."""
         self._takes_new = False  # shards differ between ranks
-        _agree(_DONE, 0)
+        self._agree(_DONE)
         yield
         with torch._C.DisableTorchFunction():
             self._gather_all()
@@ -67,9 +86,14 @@ class Spread(TorchFunctionMode):
         op, _ = ops.identify(func)
         if op in ops.QUERIES and op not in ops.READS_VALUES:
             return func(*args, **kwargs)
+        operands = tensors_among(args, kwargs)
+        if threading.get_ident() != self._thread:  # the ranks could not keep in step there
+            if any(storage in self._known for storage in map(_storage, operands) if storage is not None):
+                self._used_elsewhere = True
+                raise CannotSpread
+            return func(*args, **kwargs)
         if op in _READS_ANY and func.__name__ != "__get__":
             self._gather_all()
-        operands = tensors_among(args, kwargs)
         for tensor in operands:
             self._touch(tensor, is_weight=isinstance(tensor, nn.Parameter), exposed=op in _EXPOSES)
         result = func(*args, **kwargs)
@@ -80,10 +104,16 @@ class Spread(TorchFunctionMode):
         self._spread_oldest(keep=len(operands) + 1)
         return result
 
+    def _follow_into_thread(self, *event: object) -> None:
+        """A mode holds for one thread only, and an op on a weight that is spread would crash the process."""
+        sys.setprofile(None)
+        self.__enter__()
+
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        with torch._C.DisableTorchFunction():
-            self._touch(parameter, is_weight=True)
-            self._spread_oldest(keep=1)
+        if threading.get_ident() == self._thread:
+            with torch._C.DisableTorchFunction():
+                self._touch(parameter, is_weight=True)
+                self._spread_oldest(keep=1)
 
     def _touch(self, tensor: Tensor, *, is_weight: bool, exposed: bool = False) -> None:
         if (storage := _storage(tensor)) is None:
@@ -109,28 +139,30 @@ class Spread(TorchFunctionMode):
                 storage.resize_(0)
 
     def _gather(self, storage: UntypedStorage) -> None:
-        own, size = self._slices.pop(storage)
-        _agree(self._known[storage] or 0, size)
+        own, size = self._slices[storage]
+        self._agree(self._known[storage] or 0, size)
+        del self._slices[storage]
         storage.resize_(size)
         for rank, part in enumerate(_bytes(storage).split(len(own))):
             dist.broadcast(part.copy_(own[: len(part)]) if rank == dist.get_rank() else part, rank, _group())
 
     def _gather_all(self) -> None:
+        self._agree(_ALL)
         held = {self._known[storage]: storage for storage in self._slices}
         everywhere: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everywhere, set(held), _group())
         for serial in sorted(set.intersection(*everywhere)):  # the rest is garbage that one rank has yet to collect
             self._gather(held[serial])
 
-
-def _agree(serial: int, size: int) -> None:
-    wanted = [torch.zeros(2, dtype=torch.int64, device="cpu") for _ in range(dist.get_world_size())]
-    dist.all_gather(wanted, torch.tensor([serial, size], device="cpu"), _group())
-    if any(other.tolist() != [serial, size] for other in wanted):
-        raise InitcheckError(
-            "the ranks do different work while they build the model, so it cannot be spread over them. "
-            "Make the factory do the same on every rank, or set model.meta and model.setup."
-        )
+    def _agree(self, serial: int, size: int = 0) -> None:
+        """A factory may have caught the first sign of trouble, so that is remembered."""
+        if not self._out_of_step:
+            own = [_GIVING_UP, 0] if self._used_elsewhere else [serial, size]
+            wanted = [torch.zeros(2, dtype=torch.int64, device="cpu") for _ in range(dist.get_world_size())]
+            dist.all_gather(wanted, torch.tensor(own, device="cpu"), _group())
+            self._out_of_step = own[0] == _GIVING_UP or any(other.tolist() != own for other in wanted)
+        if self._out_of_step:
+            raise CannotSpread
 
 
 def _storage(tensor: Tensor) -> UntypedStorage | None:
