@@ -144,4 +144,9 @@ def test_a_compiled_model_is_seen_under_its_own_names():
     model, inputs = mlp(), torch.randn(48, 64)
     compiled = torch.compile(model, backend="eager")
     compiled(inputs)
-    assert check(compiled, inputs).to_dict() == check(model, inputs).to_dict()
+    expected = check(model, inputs).to_dict()
+    assert check(compiled, inputs).to_dict() == expected
+    model[0].compile(backend="eager")
+    call = model[0]._compiled_call_impl
+    assert check(model, inputs).to_dict() == expected
+    assert (model[0]._compiled_call_impl, model[1]._compiled_call_impl) == (call, None)

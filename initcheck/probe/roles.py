@@ -236,7 +236,7 @@ def _sum(call: Call, graph: Graph) -> Meaning:
         return Meaning("adjust" if after_weight else None, uses=_all_as("bias" if after_weight else "shift", call))
     fixed = [tensor for tensor, tag in call.operands if not (tag.parents or tag.from_input)]
     if fixed and is_matrix(fixed[0]) and flowing[0][1].exact and fixed[0] is not call.output:
-        term = torch.as_tensor(samples.scatter(fixed[0].detach())).float()
+        term = samples.scatter(fixed[0].detach()).float()
         return Meaning("sum", pending={"fixed_term": term.square().mean().sqrt()})
     return Meaning()
 

@@ -16,21 +16,16 @@ SIZE = 4096
 KEPT = 512  # values kept for a histogram
 _IN_CACHE = 1 << 17  # values stacked at a time
 UNBOUNDED = (-math.inf, math.inf)
-Sample: TypeAlias = np.ndarray | Tensor  # a tensor while it is on a device
+Sample: TypeAlias = np.ndarray | Tensor
 
 
-def grid(tensor: Tensor, batch: int, unit_axis: int) -> Sample:
+def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    return kept(tensor.take(_on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis)))
+    return tensor.take(_on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis))
 
 
-def scatter(tensor: Tensor, size: int = KEPT) -> Sample:
-    return kept(tensor.take(_on_device(tensor.device, scattered_places, tensor.numel(), size)))
-
-
-def kept(own: Tensor) -> Sample:
-    """Only for a tensor that nobody else holds: one that NumPy has seen can never be resized."""
-    return _as_array(own) if own.is_cpu else own
+def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
+    return tensor.take(_on_device(tensor.device, scattered_places, tensor.numel(), size))
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Following the data through a forward pass.
 
 A function mode sees every op and keeps a tag on each tensor that names the layers it came from, so
-edges exist through frozen and detached layers too. Module hooks supply the names.
+edges exist through frozen and detached layers too. Each module's call is wrapped, to supply the names.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +27,8 @@ from initcheck.record import Mixing, Role, Traits, Use
 _POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
 _ASIDE: tuple[Role, Traits] = ("aside", Traits())
 _JOB_RANK = {"other": 1}
+# Where `Module.compile` puts its stand-in for a call. It costs far less than two hooks, and copies leave it out.
+_CALL = "_compiled_call_impl"
 
 
 @dataclass(slots=True)
@@ -58,18 +60,20 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        handles = []
+        """Use it within `preserved`, which puts back the attributes that it drops."""
+        tables = []
         try:
             for name, module in self.anatomy.modules.items():
                 if not isinstance(module, torch.jit.ScriptModule) and ".parametrizations" not in f".{name}":
-                    enter = partial(self._enter, name, bool(name) and _is_formula(module))
-                    handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-                    handles.append(module.register_forward_hook(self._exit))
+                    tables.append(vars(module))
+                    tables[-1][_CALL] = partial(self._call, name, bool(name) and _is_formula(module), module)
+                    if isinstance(module, nn.DataParallel):  # its threads could not be followed
+                        module.device_ids = []
             with self:
                 yield
         finally:
-            for handle in handles:
-                handle.remove()
+            for table in tables:
+                table.pop(_CALL, None)
 
     def tag_of(self, tensor: Tensor) -> Tag:
         tag = self.graph.tag_of(tensor)
@@ -228,20 +232,18 @@ class Tracer(TorchFunctionMode):
                 if not torch.is_grad_enabled():
                     self.touched_without_grad.update(tag.parameters)
 
-    def _enter(self, name: str, formula: bool, module: nn.Module, args: tuple, kwargs: dict) -> None:
+    def _call(self, name: str, formula: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         progress.update("forward pass, at", name)
         with torch._C.DisableTorchFunction():
             inputs = [(t.shape, self.tag_of(t)) for t in tensors_among(args, kwargs)]
-        self.stack.append(Frame(name, module, inputs, len(self.graph.nodes), formula))
-
-    def _exit(self, module: nn.Module, args: tuple, result: Any) -> None:
-        while self.stack[-1].module is not module:  # the model caught an exception from a child
-            self.stack.pop()
+        frame, depth = Frame(name, module, inputs, len(self.graph.nodes), formula), len(self.stack)
+        self.stack.append(frame)
+        result = module._call_impl(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            frame = self.stack[-1]
             if outputs := floats_in(result):
                 self._name_output(frame, outputs[0])
-        self.stack.pop()
+        del self.stack[depth:]  # also the frame of a child whose exception the model caught
+        return result
 
     def _name_output(self, frame: Frame, output: Tensor) -> None:
         graph, module = self.graph, frame.module

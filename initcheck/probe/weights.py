@@ -142,7 +142,7 @@ def _reduce_rows(values: Tensor) -> Tensor:
     return result
 
 
-def _sample_figures(drawn: list[samples.Sample]) -> tuple[list[_Figures], list[moments.Pair]]:
+def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.Pair]]:
     """Also the mean and std, which are exact for a tensor that fits in its sample."""
     figures, exact = {}, {}
     for positions, values in samples.by_shape(drawn):
