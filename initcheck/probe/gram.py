@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from initcheck.probe import moments
 from initcheck.probe.tensors import is_plainly_saved
 
+Pair = tuple[int, int]
 _CONVOLUTION = "ConvolutionBackward0"
 # The name under which a product saves its input, and the place of its weight.
 _OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}
@@ -66,9 +67,18 @@ def _on_gradient(product: Any, key: int, norms: dict[int, moments.Pending], grad
     kind = type(product).__name__
     inputs, gradient = getattr(product, f"_saved_{_OPERANDS[kind][0]}"), gradients[0].to_dense()
     if kind == _CONVOLUTION:
-        patches = F.unfold(inputs, *_window(product))
-        inputs, gradient = patches.mT.flatten(0, 1), gradient.movedim(1, -1).flatten(0, 2)
+        inputs, gradient = _patches(inputs, *_window(product)), gradient.transpose(0, 1).flatten(1).T
     norms[key] = norm(inputs, gradient)
+
+
+def _patches(images: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Tensor:
+    """One a row. With the channels last, whole runs of values are copied, which `F.unfold` does one by one."""
+    patches = F.pad(images.movedim(1, -1), (0, 0, padding[1], padding[1], padding[0], padding[0])).contiguous()
+    for axis in range(2):
+        patches = patches.unfold(1 + axis, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])[
+            ..., :: dilation[axis]
+        ]
+    return patches.movedim(3, -1).flatten(3).flatten(0, 2)
 
 
 def _uses(root: Any) -> dict[Any, int]:
