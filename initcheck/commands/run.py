@@ -87,7 +87,7 @@ def check_source(source: Source, session: Session, checks: Checks) -> Report:
     baseline = read_baseline(checks.baseline, source.name) if checks.baseline else None
     with session.built(source) as built:
         from initcheck.examine import examine
-        from initcheck.spec.build import about_the_batch
+        from initcheck.spec.batch import about_the_batch
 
         if checks.write_spec:
             output.write(checks.write_spec, yaml_text.dump(built.source.moved_to(checks.write_spec.absolute().parent)))

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from initcheck import memory
-from initcheck.errors import InitcheckError
+from initcheck.errors import InitcheckError, describe
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import map_tensors, tensors_in
 from initcheck.spec import data, imports
@@ -144,3 +145,15 @@ def method_step(model: nn.Module, name: str) -> Callable[[nn.Module, Any], Tenso
         raise InitcheckError(f"loss.step: the model has no method {name!r}")
     index = [0] if "batch_idx" in inspect.signature(getattr(model, name)).parameters else []
     return lambda model, batch: getattr(model, name)(batch, *index)
+
+
+@contextmanager
+def about_the_batch(source: Source) -> Iterator[None]:
+    """Errors name where a real batch came from."""
+    data = source.spec.data
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if data is None or (origin := str(data.file or data.factory)) in str(error):
+            raise
+        raise InitcheckError(f"with the batch from {origin}: {describe(error)}") from error

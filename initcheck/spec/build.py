@@ -11,23 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from initcheck import memory, progress
+from initcheck import progress
 from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.examine import Case
 from initcheck.probe import materialized
-from initcheck.probe.anatomy import Anatomy, unwrapped
+from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.state import seeded
-from initcheck.probe.tensors import tensors_in
 from initcheck.probe.watch import Watch
 from initcheck.record import Build
 from initcheck.schemes.apply import apply_rules
 from initcheck.spec import batch as batches
-from initcheck.spec import gathered, imports, layers, libraries, shard
+from initcheck.spec import construct, gathered, libraries, shard
+from initcheck.spec.batch import about_the_batch
 from initcheck.spec.checkpoint import load_checkpoint
 from initcheck.spec.load import Source
 from initcheck.spec.spread import CannotSpread, Spread
-
-_LARGE = memory.GIB
 
 
 class Built(NamedTuple):
@@ -72,12 +70,12 @@ def _build(source: Source, device: torch.device, sharded: bool, spread: Spread |
     with seeded(spec.seed, device), spread.building() if spread else nullcontext(), watch.watching():
         with _stage("building the model"):
             if spec.model.layers:
-                model = _from_layers(source, device, batch, watch, sharded)
+                model = construct.from_layers(source, device, batch, watch, sharded)
             else:
-                model = _construct(source, torch.device("cpu") if sharded else device)
+                model = construct.from_code(source, torch.device("cpu") if sharded else device)
                 if sharded and not shards_last:
                     shard_now(model)
-                model = _placed(model, device, meta=spec.model.meta, sharded=sharded)
+                model = construct.placed(model, device, meta=spec.model.meta, sharded=sharded)
         with ExitStack() as stack:
             if sharded and spec.model.setup and not shards_last:
                 stack.enter_context(shard.drawing_apart(model, spec.seed, device))
@@ -111,29 +109,8 @@ def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
     """Builds a model from a function, so that memory which nothing wrote is found for certain."""
     watch = Watch()
     with seeded(seed, torch.device("cpu")), watch.watching(), _stage("building the model"):
-        model = _as_model(factory(), getattr(factory, "__name__", "the function"))
+        model = construct.as_model(factory(), getattr(factory, "__name__", "the function"))
     return model, watch.summary(Anatomy(model))
-
-
-def _dtype(source: Source) -> torch.dtype | None:
-    return getattr(torch, source.spec.dtype) if source.spec.dtype else None
-
-
-def _construct(source: Source, host: torch.device) -> nn.Module:
-    spec, dtype = source.spec, _dtype(source)
-    with torch.device("meta") if spec.model.meta else _placed_as_built(host, dtype):
-        if spec.model.factory:
-            made = imports.call(spec.model.factory, spec.model.args, source)
-        elif spec.model.timm:
-            made = libraries.from_timm(source)
-        elif spec.model.hydra:
-            made = libraries.from_hydra(source)
-        else:
-            made = libraries.from_transformers(source)
-    model = unwrapped(_as_model(made, spec.model.factory or "the config"))
-    if dtype and not spec.model.transformers:
-        model.to(dtype)
-    return model
 
 
 def _shard(model: nn.Module, device: torch.device, watch: Watch, spread: Spread | None) -> None:
@@ -142,81 +119,6 @@ def _shard(model: nn.Module, device: torch.device, watch: Watch, spread: Spread 
         shard.shard_model(model, device)
     for name in loaded:  # each is a new object now
         watch.note_loaded(model.get_parameter(name))
-
-
-def _placed(model: nn.Module, device: torch.device, *, meta: bool, sharded: bool) -> nn.Module:
-    if meta:
-        if device.type == "cpu" and not sharded:
-            memory.require(sum(p.nbytes for p in model.parameters()), memory.available(), "the weights")
-        return model.to_empty(device=device)
-    return model if sharded or any(p.is_meta for p in model.parameters()) else model.to(device)
-
-
-def _from_layers(source: Source, device: torch.device, batch: Any, watch: Watch, sharded: bool) -> nn.Module:
-    spec, dtype = source.spec, _dtype(source)
-    if batch is not None:
-        with about_the_batch(source):
-            first = tensors_in(batches.split_batch(source, batch, nn.Identity())[:2])[0]
-        tokens = None if first.is_floating_point() else (spec.input and spec.input.tokens) or int(first.max()) + 1
-        shape = tuple(first.shape)
-    elif spec.input is None or spec.inputs or not spec.input.model_fields_set - {"value"}:
-        raise InitcheckError("a `layers` model takes one `input` with a shape, as in input: {shape: [784]}")
-    else:
-        shape, tokens = (batches.batch_size(spec), *spec.input.shape), spec.input.tokens
-    planner = layers.Planner(source)
-    flow = layers.Flow(shape, torch.int64 if tokens else torch.float32, tokens)
-    planned, _ = planner.plan(spec.model.layers, flow, ("model", "layers"))
-    if device.type == "cpu":
-        values = planner.parameters / (shard.world_size() if sharded else 1) + planner.activations
-        memory.require(values * (dtype or torch.float32).itemsize, memory.available(), "the layers")
-
-    def made(layer: nn.Module, line: int | None) -> None:
-        if line and source.file:
-            watch.origins[layer] = (str(source.file), line)
-        if device.type != "cpu" or dtype:
-            layer.to(device, dtype)
-        if sharded:
-            shard.shard_layer(layer, device)
-
-    watch.finds_origins = False
-    model = layers.assemble(planned, made)
-    if sharded:
-        shard.shard_layer(model, device)
-    return model
-
-
-@contextmanager
-def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
-    """Past 1 GiB each new weight goes to its device and dtype at once, so no second copy ever exists.
-
-    Smaller models are built in float32 on the CPU, and so have the same weights on every device.
-    """
-    total, free = 0, memory.available()
-    counted: dict[tuple[int, str], int] = {}
-
-    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal total
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            return
-        if total + parameter.nbytes > _LARGE and parameter.is_floating_point():
-            parameter.data = parameter.data.to(device, dtype)
-        total += parameter.nbytes - counted.get((id(module), name), 0)
-        counted[id(module), name] = parameter.nbytes
-        progress.update("building the model,", f"{total / memory.GIB:.1f} GiB so far")
-        if device.type == "cpu" and total > free / 2:  # some of the total may have been freed again
-            memory.require(_LARGE / 2, memory.available(), "the remaining weights")
-
-    handle = nn.modules.module.register_module_parameter_registration_hook(place)
-    try:
-        yield
-    finally:
-        handle.remove()
-
-
-def _as_model(made: Any, maker: str) -> nn.Module:
-    if not isinstance(made, nn.Module):
-        raise InitcheckError(f"{maker} should return an nn.Module, but returned {type(made).__name__}")
-    return made
 
 
 def _set_up(model: nn.Module, methods: list[str]) -> None:
@@ -264,15 +166,3 @@ def _stage(name: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise InitcheckError(f"{name} failed: {describe(error)}") from error
-
-
-@contextmanager
-def about_the_batch(source: Source) -> Iterator[None]:
-    """Errors name where a real batch came from."""
-    data = source.spec.data
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        if data is None or (origin := str(data.file or data.factory)) in str(error):
-            raise
-        raise InitcheckError(f"with the batch from {origin}: {describe(error)}") from error
