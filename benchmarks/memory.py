@@ -2,7 +2,8 @@
 
 python benchmarks/memory.py 1.1b    beside a bare forward and backward pass
 python benchmarks/memory.py 7b      the check alone: it needs 16 GiB, and a bare pass 26
-torchrun --standalone --nproc-per-node 4 benchmarks/memory.py 1.1b    each rank of a sharded check
+
+Started by torchrun, it gives the peak of each rank of a sharded check.
 """
 
 import json

@@ -266,7 +266,7 @@ def main() -> None:
     # The report keeps the real stdout. What a model, a C library or a child process prints goes to stderr.
     sys.stdout = io.TextIOWrapper(os.fdopen(os.dup(1), "wb"), "utf-8", "backslashreplace", write_through=True)
     os.dup2(2, 1)
-    # torch and its libraries make a million lasting objects. Walking them, as they load and at exit, takes seconds.
+    # torch and its libraries make many lasting objects. Walking them, as they load and at exit, takes seconds.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     app(prog_name="initcheck")

@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from models import DEEP_MODELS, assert_same_figures, check
 from torch import Tensor
 
 from initcheck.probe import gram
+
+PACKAGE = Path(gram.__file__).parents[1]
 
 
 @contextmanager
@@ -21,7 +24,7 @@ def pretending():
         def call(tensor, *args, **kwargs):
             if tensor.is_cuda:
                 caller = traceback.extract_stack(limit=2)[0]
-                if "initcheck" in caller.filename:
+                if Path(caller.filename).is_relative_to(PACKAGE):
                     waits[f"{caller.name}: {caller.line}"] += 1
             with torch._C.DisableTorchFunction():
                 result = getattr(torch._C.TensorBase, name)(tensor, *args, **kwargs)

@@ -99,14 +99,14 @@ def test_a_norm_from_gram_matrices_is_the_gradients(left, right, cancels, dtype)
     assert gram.norm(inputs, gradient)[0] == pytest.approx(formed, rel=1e-4, abs=0)
 
 
-def assert_exact_weight_gradients(model, inputs):
+def first_gradient_if_weights_agree(model, inputs):
     twin, targets = copy.deepcopy(model), torch.randint(10, (len(inputs),))
     report = check(model, inputs, targets=targets).to_dict()
     F.cross_entropy(twin(inputs), targets).backward()
     expected = {name: p.grad.double().norm().item() for name, p in twin.named_parameters() if p.grad is not None}
     norms = {entry["name"]: entry["grad_norm"] for entry in report["parameters"] if entry["grad_norm"] is not None}
     assert norms == pytest.approx(expected, rel=1e-5)
-    assert report["layers"][1]["grad_norm"] is not None
+    return report["layers"][1]["grad_norm"]
 
 
 def with_penalty(m, x):
@@ -153,7 +153,7 @@ def masked(m, x):
 def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, forward, spared, bias):
     model = Net(forward, a=nn.Linear(128, 128, bias), b=nn.Linear(128, 128, bias))
     taken = calls_of(monkeypatch, gram, "norm")
-    assert_exact_weight_gradients(model, torch.randn(8, 128))
+    assert first_gradient_if_weights_agree(model, torch.randn(8, 128)) > 0
     assert len(taken) == len(spared if bias else spared.replace("a", ""))
 
 
@@ -175,14 +175,14 @@ def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, fo
 def test_a_wide_convolution_on_few_places_is_spared_its_gradient(monkeypatch, kind, options, spared):
     first, wide = nn.Conv2d(3, 160, 1), kind(160, 128, **{"bias": False, **options})
     taken = calls_of(monkeypatch, gram, "norm")
-    assert_exact_weight_gradients(nn.Sequential(first, wide, nn.Flatten()), torch.randn(2, 3, 5, 4))
+    assert first_gradient_if_weights_agree(nn.Sequential(first, wide, nn.Flatten()), torch.randn(2, 3, 5, 4)) > 0
     assert len(taken) == spared
 
 
 def test_no_gradient_reaches_a_layer_behind_a_gate():
     model = mlp(width=128)
     nn.init.zeros_(model[-1].weight)
-    assert_exact_weight_gradients(model, torch.randn(4, 128))
+    assert first_gradient_if_weights_agree(model, torch.randn(4, 128)) == 0
 
 
 def test_a_gradient_that_is_handed_on_and_then_added_to_is_read_again():

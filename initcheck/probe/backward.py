@@ -43,7 +43,7 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
 def _is_taken_on_arrival(tracer: Tracer, name: str) -> bool:
     parameter, shared = tracer.anatomy.parameters[name], tracer.touches.get(name, 0) > 1
     if tracer.anatomy.distributed:
-        # A replica's waits to be averaged. FSDP's shards share one buffer, which the smallest would keep alive.
+        # A replica's gradient must be averaged first. Small shards go too, since they share a buffer with large ones.
         return is_sharded(parameter) and not shared
     # A reentrant checkpoint runs without grad first, then sends its own part of a shared gradient.
     return parameter.numel() > moments.SMALL and not (shared and name in tracer.touched_without_grad)

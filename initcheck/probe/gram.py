@@ -19,7 +19,6 @@ from torch.nn import functional as F
 from initcheck.probe import moments
 from initcheck.probe.tensors import is_plainly_saved
 
-Pair = tuple[int, int]
 _CONVOLUTION = "ConvolutionBackward0"
 # The name under which a product saves its input, and the place of its weight.
 _OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}
@@ -71,13 +70,11 @@ def _on_gradient(product: Any, key: int, norms: dict[int, moments.Pending], grad
     norms[key] = norm(inputs, gradient)
 
 
-def _patches(images: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Tensor:
+def _patches(images: Tensor, kernel: tuple, dilation: tuple, padding: tuple, stride: tuple) -> Tensor:
     """One a row. With the channels last, whole runs of values are copied, which `F.unfold` does one by one."""
     patches = F.pad(images.movedim(1, -1), (0, 0, padding[1], padding[1], padding[0], padding[0])).contiguous()
-    for axis in range(2):
-        patches = patches.unfold(1 + axis, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])[
-            ..., :: dilation[axis]
-        ]
+    for axis, size, gap, step in zip((1, 2), kernel, dilation, stride, strict=True):
+        patches = patches.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
     return patches.movedim(3, -1).flatten(3).flatten(0, 2)
 
 

@@ -17,8 +17,6 @@ from initcheck.probe.task import Task, main_output, select
 from initcheck.record import Leak, Mixing
 
 _ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
-_ATTENTION = {"multi_head_attention_forward", "scaled_dot_product_attention"}
-MAY_MIX = _ALONG_ONE_AXIS | _ATTENTION | ops.RECURRENT | ops.RESHAPES | {"mean", "sum"}
 
 
 def mixes_samples(call: Call, batch: int) -> Mixing | None:

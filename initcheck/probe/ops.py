@@ -12,12 +12,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-READS_VALUES = _names("item tolist bool int_ format repr")
-QUERIES = READS_VALUES | _names(
+METADATA = _names(
     "shape size dim ndim dtype device numel stride requires_grad is_contiguous is_floating_point is_cuda "
     "is_nested is_sparse layout len set_grad_enabled grad_fn is_leaf "
     "nelement element_size nbytes itemsize is_meta is_cpu is_complex"
 )
+QUERIES = METADATA | _names("item tolist bool int_ format repr")
 # Only the first argument's values reach the result.
 FIRST_ONLY = _names("to type_as view_as expand_as reshape_as")
 SHAPE_ONLY = _names(

@@ -18,7 +18,7 @@ from initcheck import progress
 from initcheck.probe import ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.graph import UNKNOWN, Graph, Tag
-from initcheck.probe.leak import MAY_MIX, mixes_samples
+from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
 from initcheck.probe.tensors import floats_in, is_float, tensors_among, tensors_in
@@ -171,7 +171,7 @@ class Tracer(TorchFunctionMode):
             self.losses.append((call, self.settle(call.operands[0][0], "output")))
             graph.tag(output, _merged([self.tag_of(tensor) for tensor, _ in call.operands]))
             return
-        if op in MAY_MIX and self.stack and (how := mixes_samples(call, graph.batch)):
+        if self.stack and (how := mixes_samples(call, graph.batch)):
             self.suspects.append((self._here, how))
         if op not in ops.SAME_VALUES:
             self._interpret(call, outputs, source)

@@ -5,7 +5,8 @@ also read weights from elsewhere, and write to them.
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -19,13 +20,14 @@ from initcheck.probe.tensors import is_sharded, map_tensors, tensors_among, tens
 from initcheck.schemes.draws import write
 
 PARTS = ops.SELECTIONS | {"setitem"}  # DTensor gives a copy for these, so a write would be lost
-_ABOUT_THE_PARAMETER = (ops.QUERIES - ops.READS_VALUES) | {"register_hook", "grad", "backward", "version"}
+_ABOUT_THE_PARAMETER = ops.METADATA | {"register_hook", "grad", "backward", "version"}
 _KNOWS_SHARDS = ("torch.distributed", "torch.optim", "initcheck.")
 _meshes: WeakSet[Any] = WeakSet()  # a model that shards itself has its own, and knows what it does
 
 
-def adapt(layer: nn.Module, own: Collection[nn.Parameter], mesh: Any) -> Callable[[], None]:
-    """Call it before `fully_shard` and its result after, so that these hooks run ahead of FSDP's."""
+@contextmanager
+def adapted(layer: nn.Module, own: Collection[nn.Parameter], mesh: Any) -> Iterator[None]:
+    """Call `fully_shard` inside, so that these hooks run ahead of FSDP's."""
     keys = set(map(id, own))
     shards: dict[tuple[nn.Module, str], Tensor] = {}
     slots = [(m, name) for m in layer.modules() for name, p in m._parameters.items() if id(p) in keys]
@@ -44,11 +46,9 @@ def adapt(layer: nn.Module, own: Collection[nn.Parameter], mesh: Any) -> Callabl
             return map_tensors(lambda tensor: tensor if tensor._base is None else tensor.clone(), result)
         return None
 
-    def finish() -> None:
-        layer.register_forward_pre_hook(before, prepend=True)
-
     layer.register_forward_hook(after)
-    return finish
+    yield
+    layer.register_forward_pre_hook(before, prepend=True)
 
 
 class GatheredOnUse(TorchFunctionMode):

@@ -69,9 +69,8 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
     for module in layer.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # FSDP needs the same gradient in dense form
-    finish = gathered.adapt(layer, fit, _mesh(device.type))
-    fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
-    finish()
+    with gathered.adapted(layer, fit, mesh := _mesh(device.type)):
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=replicated)
 
 
 def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:

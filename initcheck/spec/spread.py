@@ -84,7 +84,7 @@ class Spread(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         op, _ = ops.identify(func)
-        if op in ops.QUERIES and op not in ops.READS_VALUES:
+        if op in ops.METADATA:
             return func(*args, **kwargs)
         operands = tensors_among(args, kwargs)
         if threading.get_ident() != self._thread:  # the ranks could not keep in step there
