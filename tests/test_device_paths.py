@@ -10,9 +10,9 @@ import torch
 from models import DEEP_MODELS, assert_same_figures, check
 from torch import Tensor
 
-from initcheck.probe import gram
+from initcheck.probe import backward
 
-PACKAGE = Path(gram.__file__).parents[1]
+PACKAGE = Path(backward.__file__).parents[1]
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def pretending():
         patch.setattr(Tensor, "is_cpu", property(lambda tensor: hasattr(tensor, "fetched")))
         patch.setattr(Tensor, "is_cuda", property(lambda tensor: not tensor.is_cpu))
         patch.setattr(Tensor, "numpy", numpy)
-        patch.setattr(gram, "divert", lambda *_: None)
+        patch.setattr(backward, "divert", lambda *_: None)
         for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):
             patch.setattr(Tensor, name, counted(name))
         yield waits

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from initcheck.probe import gram, moments
+from initcheck.probe import convolutions, gram, moments
 
 needs_shortcuts = pytest.mark.skipif(
     not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this PyTorch hides what autograd saved"
@@ -167,7 +167,7 @@ def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, fo
         (nn.Conv2d, {"kernel_size": 3, "padding": 1, "padding_mode": "reflect", "stride": 2}, True),
         (nn.Conv2d, {"kernel_size": 3, "stride": [2]}, False),
         (nn.Conv2d, {"kernel_size": 3, "groups": 2}, False),
-        (nn.Conv2d, {"kernel_size": 3, "bias": True}, False),
+        (nn.Conv2d, {"kernel_size": 3, "bias": True}, True),
         (nn.ConvTranspose2d, {"kernel_size": 3}, False),
     ],
 )
@@ -177,6 +177,45 @@ def test_a_wide_convolution_on_few_places_is_spared_its_gradient(monkeypatch, ki
     taken = calls_of(monkeypatch, gram, "norm")
     assert first_gradient_if_weights_agree(nn.Sequential(first, wide, nn.Flatten()), torch.randn(2, 3, 5, 4)) > 0
     assert len(taken) == spared
+
+
+@needs_shortcuts
+@pytest.mark.skipif(not convolutions._runs_on_onednn(), reason="these shortcuts are for oneDNN on x86")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("options", "way"),
+    [
+        ({"kernel_size": 5, "groups": 32, "padding": 2}, "_depthwise"),
+        ({"kernel_size": (2, 7), "groups": 32, "stride": (3, 2), "padding": (0, 4), "bias": False}, "_depthwise"),
+        ({"kernel_size": 4, "groups": 32, "stride": 7}, "_depthwise"),  # the last places are never read
+        ({"kernel_size": 5, "groups": 32, "dilation": 2}, None),
+        ({"kernel_size": 5, "groups": 32, "out_channels": 64}, None),
+        ({"kernel_size": 5, "groups": 16}, None),
+        ({"kernel_size": 1}, "_pointwise"),
+        ({"kernel_size": 1, "out_channels": 48, "bias": False}, "_pointwise"),
+        ({"kernel_size": 1, "out_channels": 2}, "_pointwise"),
+        ({"kernel_size": 1, "stride": 2}, None),
+        ({"kernel_size": 1, "padding": 1}, None),
+        ({"kernel_size": 1, "groups": 2}, None),
+    ],
+    ids=str,
+)
+def test_a_kernels_gradient_formed_by_a_forward_convolution_is_autograds(monkeypatch, options, way, layout):
+    taken = {name: calls_of(monkeypatch, convolutions, name) for name in ("_depthwise", "_pointwise")}
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Conv2d(32, **{"out_channels": 32, **options}), nn.Flatten())
+    inputs = torch.randn(3, 3, 66, 64).contiguous(memory_format=layout)
+    assert first_gradient_if_weights_agree(model, inputs) > 0
+    stands_back = way is None or (way == "_pointwise" and layout == torch.channels_last)
+    assert [name for name, calls in taken.items() if calls] == ([] if stands_back else [way])
+
+
+def test_a_convolution_whose_bias_has_another_use_keeps_its_gradients():
+    model = Net(
+        lambda m, x: (m.b(m.a(x)) * m.b.bias[:, None, None]).flatten(1),
+        a=nn.Conv2d(3, 8, 1),
+        b=nn.Conv2d(8, 8, 5, groups=8),
+    )
+    assert first_gradient_if_weights_agree(model, torch.randn(2, 3, 9, 9)) > 0
 
 
 def test_no_gradient_reaches_a_layer_behind_a_gate():

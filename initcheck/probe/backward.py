@@ -4,7 +4,8 @@ from torch import Tensor
 
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
-from initcheck.probe import gram, moments, sharded
+from initcheck.probe import moments, sharded
+from initcheck.probe.divert import divert
 from initcheck.probe.tensors import is_sharded
 from initcheck.probe.tracer import Tracer
 
@@ -23,7 +24,7 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
 
     progress.update("backward pass")
     try:
-        leaves = gram.divert(objective, norms, hooks) if on_cpu and not anatomy.distributed else None
+        leaves = divert(objective, norms, hooks) if on_cpu and not anatomy.distributed else None
         formed = {id(leaf) for leaf in leaves or anatomy.parameters.values()}
         for name, parameter in anatomy.parameters.items():
             if id(parameter) in formed and parameter.requires_grad and _is_taken_on_arrival(tracer, name):

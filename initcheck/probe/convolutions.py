@@ -1,0 +1,79 @@
+"""The norm of a convolution's weight gradient, for the shapes where autograd's way to it is slow."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from initcheck.probe import gram, moments
+
+_WIDEST_FAST_KERNEL = 3  # oneDNN has no depthwise backward kernel past this width
+_WIDEST_MAP = 256  # it compiles a kernel as long as the map is wide
+_LARGE_MAP = 2048  # places
+_LARGE_SAMPLE = 1 << 17  # values
+
+
+class Window(NamedTuple):
+    kernel: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+def shortcut(
+    images: Tensor, weight: Tensor, window: Window, groups: int
+) -> Callable[[Tensor, Tensor], moments.Pending] | None:
+    """A function of the input and the output's gradient."""
+    if images.ndim != 4 or not images.numel() or any(len(pair) != 2 for pair in window):
+        return None
+    count, channels, height, width = images.shape
+    if groups == 1 and gram.pays(count * height * width / math.prod(window.stride), weight):
+        return partial(_from_patches, window)
+    if weight.dtype != torch.float32 or not _runs_on_onednn():
+        return None
+    if groups == channels == len(weight) and window.kernel[1] > _WIDEST_FAST_KERNEL:
+        return partial(_depthwise, window) if window.dilation == (1, 1) and width <= _WIDEST_MAP else None
+    pointwise = groups == 1 and window.kernel == window.stride == (1, 1) and window.padding == (0, 0)
+    large = height * width >= _LARGE_MAP and height * width * max(weight.shape) >= _LARGE_SAMPLE
+    return _pointwise if pointwise and large and images.is_contiguous() else None
+
+
+def bias_norm(images: Tensor, gradient: Tensor) -> moments.Pending:
+    return moments.norm(gradient.sum((0, 2, 3)))
+
+
+def _runs_on_onednn() -> bool:
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def _from_patches(window: Window, images: Tensor, gradient: Tensor) -> moments.Pending:
+    """A convolution is a linear layer whose tokens are patches.
+
+    With the channels last, whole runs of values are copied, which `F.unfold` does one by one.
+    """
+    down, across = window.padding
+    patches = F.pad(images.movedim(1, -1), (0, 0, across, across, down, down)).contiguous()
+    for axis, size, gap, step in zip((1, 2), window.kernel, window.dilation, window.stride, strict=True):
+        patches = patches.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
+    return gram.norm(patches.movedim(3, -1).flatten(3).flatten(0, 2), gradient.transpose(0, 1).flatten(1).T)
+
+
+def _depthwise(window: Window, images: Tensor, gradient: Tensor) -> moments.Pending:
+    """Each map, convolved with its own output's gradient, gives its sample's part of the kernel's gradient."""
+    maps, kernels = images.flatten(0, 1)[None], gradient.flatten(0, 1)[:, None]
+    parts = F.conv2d(maps, kernels, padding=window.padding, dilation=window.stride, groups=len(kernels))
+    height, width = window.kernel
+    return moments.norm(parts[0, :, :height, :width].unflatten(0, images.shape[:2]).sum(0))
+
+
+def _pointwise(images: Tensor, gradient: Tensor) -> moments.Pending:
+    """Autograd first copies both tensors to another layout. With places as channels, the larger is read as it lies."""
+    smaller, larger = sorted((images.flatten(2), gradient.flatten(2)), key=Tensor.numel)
+    channels_last = larger[:, None, None].permute(0, 1, 4, 2, 3)
+    parts = map(F.conv2d, channels_last, smaller[..., None, None])
+    return moments.norm(sum(parts, next(parts)))
