@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from initcheck.probe import convolutions, gram, moments
+from initcheck.probe import convolutions, gram, moments, onednn
 
 needs_shortcuts = pytest.mark.skipif(
     not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this PyTorch hides what autograd saved"
@@ -180,7 +180,7 @@ def test_a_wide_convolution_on_few_places_is_spared_its_gradient(monkeypatch, ki
 
 
 @needs_shortcuts
-@pytest.mark.skipif(not convolutions._runs_on_onednn(), reason="these shortcuts are for oneDNN on x86")
+@pytest.mark.skipif(not onednn.is_on(), reason="these shortcuts are for oneDNN on x86")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(
     ("options", "way"),

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from initcheck.probe import gram, moments
+from initcheck.probe import gram, moments, onednn
 
 _WIDEST_FAST_KERNEL = 3  # oneDNN has no depthwise backward kernel past this width
 _WIDEST_MAP = 256  # it compiles a kernel as long as the map is wide
-_LARGE_MAP = 2048  # places
+_LARGE_MAP = 512  # places
 _LARGE_SAMPLE = 1 << 17  # values
 
 
@@ -33,7 +33,7 @@ def shortcut(
     count, channels, height, width = images.shape
     if groups == 1 and gram.pays(count * height * width / math.prod(window.stride), weight):
         return partial(_from_patches, window)
-    if weight.dtype != torch.float32 or not _runs_on_onednn():
+    if weight.dtype != torch.float32 or not onednn.is_on():
         return None
     if groups == channels == len(weight) and window.kernel[1] > _WIDEST_FAST_KERNEL:
         return partial(_depthwise, window) if window.dilation == (1, 1) and width <= _WIDEST_MAP else None
@@ -44,11 +44,6 @@ def shortcut(
 
 def bias_norm(images: Tensor, gradient: Tensor) -> moments.Pending:
     return moments.norm(gradient.sum((0, 2, 3)))
-
-
-def _runs_on_onednn() -> bool:
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def _from_patches(window: Window, images: Tensor, gradient: Tensor) -> moments.Pending:
@@ -72,8 +67,6 @@ def _depthwise(window: Window, images: Tensor, gradient: Tensor) -> moments.Pend
 
 
 def _pointwise(images: Tensor, gradient: Tensor) -> moments.Pending:
-    """Autograd first copies both tensors to another layout. With places as channels, the larger is read as it lies."""
-    smaller, larger = sorted((images.flatten(2), gradient.flatten(2)), key=Tensor.numel)
-    channels_last = larger[:, None, None].permute(0, 1, 4, 2, 3)
-    parts = map(F.conv2d, channels_last, smaller[..., None, None])
-    return moments.norm(sum(parts, next(parts)))
+    """Autograd first copies both tensors to another layout. A product for each sample reads them as they lie."""
+    parts = map(onednn.row_products, *sorted((images.flatten(2), gradient.flatten(2)), key=Tensor.numel, reverse=True))
+    return moments.norm(reduce(Tensor.add_, parts))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from initcheck.probe import moments
+from initcheck.probe import moments, onednn
 
 # The share of the gradient's arithmetic up to which it pays. Gram matrices are always in float32.
 _WORTH_IT = {torch.float32: 0.75, torch.bfloat16: 0.1}
@@ -33,5 +33,5 @@ def norm(inputs: Tensor, gradient: Tensor) -> moments.Pending:
 
 
 def _gram(rows: Tensor) -> np.ndarray:
-    rows = rows.float()
-    return rows.mm(rows.t()).numpy().astype(np.float64)
+    rows = rows.float().contiguous()
+    return onednn.row_products(rows, rows).numpy().astype(np.float64)
