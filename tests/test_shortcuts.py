@@ -72,7 +72,7 @@ def test_a_batch_norm_whose_variance_overflows_is_read():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("case", ["in place", "unseen", "checkpoint", "channels last", "positional"])
+@pytest.mark.parametrize("case", ["in place", "unseen", "checkpoint", "channels last", "positional", "gain moves"])
 def test_a_tensor_is_measured_as_its_layer_made_it(case):
     unseen = torch.jit.trace(lambda x: x.add_(5), torch.ones(2), check_trace=False)
     forward = {
@@ -80,6 +80,7 @@ def test_a_tensor_is_measured_as_its_layer_made_it(case):
         "unseen": lambda m, x: m.norm(unseen(m.conv(x))),
         "checkpoint": lambda m, x: checkpoint(lambda x: m.norm(m.conv(x)), x, use_reentrant=False),
         "channels last": lambda m, x: m.norm(m.conv(x.contiguous(memory_format=torch.channels_last))),
+        "gain moves": lambda m, x: (m.norm(m.conv(x)), m.norm.weight.data.mul_(3))[0],
         "positional": lambda m, x: torch.batch_norm(m.conv(x), m.norm.weight, None, None, None, True, 0.1, 1e-5, False),
     }[case]
     assert_exact_layers(normalized(forward=forward), torch.randn(8, 3, 32, 32))

@@ -1,41 +1,81 @@
 """The mean and std on both sides of a batch norm, from the statistics that it saved for its backward pass."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from initcheck.probe import moments
 from initcheck.probe.tensors import is_plainly_saved
 
-_WORTH_IT = 1 << 17  # values
+_WORTH_IT = 1 << 14  # values
 _LARGEST_OFFSET = 30  # of a channel's mean, in its stds: past this the output shows the norm's own rounding
+
+
+class Saved(NamedTuple):
+    """Autograd holds these tensors too."""
+
+    source: Tensor
+    gains: Tensor
+    shifts: Tensor
+    means: Tensor
+    scales: Tensor
+    epsilon: float
+
+    @property
+    def version(self) -> int:
+        return self.source._version + self.gains._version + self.shifts._version
+
+    def output_again(self) -> Tensor:
+        with torch.no_grad():
+            return F.batch_norm(self.source, None, None, self.gains, self.shifts, True, eps=self.epsilon)
 
 
 def could_measure(source: Tensor) -> bool:
     """PyTorch's kernel for this layout sums in float64. Those for channels-last and half precision do not."""
-    plain = source.numel() >= _WORTH_IT and source.is_cpu and source.dtype == torch.float32 and source.is_contiguous()
-    return plain and source.ndim > 2 and source.shape[1] > 1 and source.shape[2:].numel() > 1
+    shape = source.shape
+    planes = len(shape) > 2 and shape[1] > 1 and shape.numel() >= max(_WORTH_IT, 2 * shape[0] * shape[1])
+    return planes and source.is_cpu and source.dtype == torch.float32 and source.is_contiguous()
 
 
-def moments_around(source: Tensor, output: Tensor, options: dict) -> tuple[moments.Pair | None, ...]:
-    """Before and after a call of `F.batch_norm` in train mode. None where only reading the tensor is exact."""
+def saved_by(source: Tensor, output: Tensor, options: dict) -> Saved | None:
+    """By a call of `F.batch_norm` in train mode."""
     node: Any = output.grad_fn
-    if not (could_measure(source) and "eps" in options and is_plainly_saved(node, "result1")):
-        return None, None
-    means, scales, gains, shifts = node._saved_result1, node._saved_result2, options["weight"], options["bias"]
+    if not ("eps" in options and could_measure(source) and is_plainly_saved(node, "result1")):
+        return None
+    means, gains, shifts = node._saved_result1, options["weight"], options["bias"]
     gains = torch.ones_like(means) if gains is None else gains
     shifts = torch.zeros_like(means) if shifts is None else shifts
-    table = torch.stack((means, shifts, scales, gains)).numpy(force=True).astype(np.float64)
-    mean_squares, shift_squares, precisions, powers = table * table
+    return Saved(source, gains, shifts, means, node._saved_result2, options["eps"])
+
+
+def moments_around(norms: Sequence[Saved]) -> list[tuple[moments.Pair | None, moments.Pair | None]]:
+    """Before and after each norm, or None where only reading the tensor is exact."""
+    widths = np.array([norm.source.shape[1] for norm in norms])
+    starts = widths.cumsum() - widths
+    vectors = zip(*((norm.gains, norm.shifts, norm.means, norm.scales) for norm in norms), strict=True)
+    with torch.no_grad():
+        joined = torch.cat([vector.flatten() for kind in vectors for vector in kind])
+    _, shifts, means, _ = table = joined.numpy().astype(np.float64).reshape(4, -1)
+    powers, shift_squares, mean_squares, precisions = table * table
     # Each channel's variance over variance plus epsilon. Far below 1, this subtraction has few digits left.
-    shares = 1 - options["eps"] * precisions
-    columns = (*table[:2], mean_squares + shares / precisions, shift_squares + shares * powers, shares, powers)
-    count, channels = source.numel(), len(shares)
-    mean, shift, square_before, square_after, share, power = (np.add.reduce(columns, 1) / channels).tolist()
-    steady = share > 0.01 and precisions.min() > 0 and shares.dot(powers) >= 0.01 * power * channels
-    if not (steady and (mean_squares * precisions).max() < _LARGEST_OFFSET**2):
-        return None, None
-    before = moments.from_sums(mean * count, square_before * count, count)
-    return before, moments.from_sums(shift * count, square_after * count, count)
+    shares = 1 - np.repeat([norm.epsilon for norm in norms], widths) * precisions
+    passed = shares * powers
+    columns = np.stack(
+        (means, mean_squares + shares / precisions, shifts, shift_squares + passed, shares, passed, powers)
+    )
+    *sides, share, kept, power = np.add.reduceat(columns, starts, 1) / widths
+    sound = np.logical_and.reduceat((precisions > 0) & (mean_squares * precisions < _LARGEST_OFFSET**2), starts)
+    steady = sound & (share > 0.01) & (kept >= 0.01 * power)
+    return [
+        (_pair(row[:2], norm.source.numel()), _pair(row[2:], norm.source.numel())) if trusted else (None, None)
+        for norm, row, trusted in zip(norms, np.transpose(sides).tolist(), steady, strict=True)
+    ]
+
+
+def _pair(averages: list[float], count: int) -> moments.Pair | None:
+    mean, square = averages
+    return moments.from_sums(mean * count, square * count, count) if square else (0.0, 0.0)  # behind a zero gain

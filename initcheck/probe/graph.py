@@ -74,7 +74,6 @@ class Graph:
         role: Role,
         parameters: tuple[str, ...] = (),
         traits: Traits = Traits(),  # noqa: B008 (immutable)
-        mean_and_std: moments.Pair | None = None,
     ) -> Node:
         """Measures `tensor` before a later op can overwrite it, and makes it a layer."""
         values = moments.real(tensor)
@@ -83,7 +82,7 @@ class Graph:
         if role == "aside" and source.exact:
             reading = self.nodes[source.parents[0]].reading
         else:
-            reading = self.meter.read(name, tensor, values, axis, mean_and_std)
+            reading = self.meter.read(name, tensor, values, axis)
             if tensor.requires_grad:
                 hook = self._gradient_holder(tensor).register_hook(partial(self.meter.read_gradient, reading))
                 if tensor.is_leaf:  # any other hook goes with the graph

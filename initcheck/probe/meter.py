@@ -2,7 +2,8 @@
 
 On a CPU the cost is calls for a small tensor, and trips through memory for a large one. So a small one
 is measured by NumPy, whose calls are cheaper. A large one waits for the next op: if that is a batch
-norm, it has done the work already.
+norm, it has done the work already. The figures of all norms are then worked out together, since every
+call is slow just after an op has emptied the caches.
 """
 
 from dataclasses import dataclass
@@ -38,6 +39,15 @@ class _Waiting(NamedTuple):
     version: int
 
 
+@dataclass(slots=True)
+class _Normed:
+    saved: batch_norm.Saved
+    version: int
+    output: ref[Tensor]
+    before: Reading | None
+    after: Reading | None = None
+
+
 class _Seen(NamedTuple):
     reading: Reading
     tensor: ref[Tensor]
@@ -49,12 +59,13 @@ class Meter:
         self.batch, self._waits = batch, waits
         self.missed = False  # code that the tracer cannot see overwrote a waiting tensor
         self._waiting: _Waiting | None = None
+        self._normed: list[_Normed] = []
         self._last_gradient: _Seen | None = None
         # Small tensors are copied here: handing one to NumPy would forbid its owner to resize it.
         self._scratch = np.empty(_SMALL, np.float32)
         self._views: dict[torch.Size, tuple[Tensor, np.ndarray, np.ndarray]] = {}
 
-    def read(self, name: str, tensor: Tensor, values: Tensor, unit_axis: int, known: moments.Pair | None) -> Reading:
+    def read(self, name: str, tensor: Tensor, values: Tensor, unit_axis: int) -> Reading:
         """`values` is `moments.real(tensor)`."""
         if small := self._copied_if_small(values):
             _, flat, ones = small
@@ -62,25 +73,41 @@ class Meter:
             grid = flat.take(samples.grid_places(values.shape, self.batch, unit_axis), mode="clip")
             return Reading(name, grid, pair or moments.careful(values))
         reading = Reading(name, samples.grid(values, self.batch, unit_axis))
-        if not known and self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
+        if (last := self._normed and self._normed[-1]) and last.after is None and last.output() is tensor:
+            last.after = reading
+        elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
             self.catch_up()
             self._waiting = _Waiting(reading, tensor, tensor._version)
         else:
-            reading.mean_and_std = known or moments.mean_and_std(values)
+            reading.mean_and_std = moments.mean_and_std(values)
         return reading
 
-    def through_batch_norm(self, source: Tensor, output: Tensor, options: dict) -> moments.Pair | None:
-        """The output's mean and std, if the norm tells them."""
-        before, after = batch_norm.moments_around(source, output, options)
-        self.catch_up(before if self._waiting and self._waiting.tensor is source else None)
-        return after
+    def through_batch_norm(self, source: Tensor, output: Tensor, options: dict) -> None:
+        if self._waits and (saved := batch_norm.saved_by(source, output, options)):
+            before = None
+            if self._waiting and self._waiting.tensor is source and self._waiting.version == source._version:
+                before, self._waiting = self._waiting.reading, None
+            self._normed.append(_Normed(saved, saved.version, ref(output), before))
+        self.catch_up()
 
-    def catch_up(self, known: moments.Pair | None = None) -> None:
+    def catch_up(self) -> None:
         """Call it before any op that might change an activation."""
         if self._waiting:
             (reading, tensor, version), self._waiting = self._waiting, None
             self.missed |= tensor._version != version
-            reading.mean_and_std = known or moments.mean_and_std(tensor.detach())
+            reading.mean_and_std = moments.mean_and_std(tensor.detach())
+
+    def settle(self) -> None:
+        """Call it before any op that changes a parameter, and after the forward pass."""
+        self.catch_up()
+        normed, self._normed = self._normed, []
+        figures = batch_norm.moments_around([norm.saved for norm in normed]) if normed else []
+        for norm, (before, after) in zip(normed, figures, strict=True):
+            self.missed |= norm.saved.version != norm.version
+            if norm.before:
+                norm.before.mean_and_std = before or moments.mean_and_std(norm.saved.source.detach())
+            if norm.after:
+                norm.after.mean_and_std = after or moments.mean_and_std(norm.saved.output_again())
 
     def read_gradient(self, reading: Reading, gradient: Tensor | None) -> None:
         if gradient is None:  # an unused output of an op with several

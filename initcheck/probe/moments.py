@@ -142,8 +142,8 @@ def _float32_rows(tensor: Tensor, at_a_time: int) -> Iterable[Tensor]:
     dense, count = tensor if tensor.is_contiguous() else _flat(tensor), tensor.numel()
     if count <= _ONE_ROW:
         parts: Iterable[Tensor] = (dense,)
-    elif count <= at_a_time and (width := _row_width(count)):
-        parts = (dense.view(-1, width),)
+    elif width := _row_width(count):
+        parts = (dense.view(-1, width),) if count <= at_a_time else dense.view(-1, width).split(at_a_time // width)
     else:
         rows, rest = dense.view(-1).tensor_split([count - count % _ROW])
         parts = (*rows.view(-1, _ROW).split(at_a_time // _ROW), rest)

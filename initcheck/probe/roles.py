@@ -41,7 +41,6 @@ class Meaning:
     pending: dict[str, Tensor] = field(default_factory=dict)
     mark: Mark | None = None
     linear: bool = True
-    mean_and_std: tuple[float, float] | None = None  # of the output, if known without reading it
 
 
 def meaning(call: Call, graph: Graph) -> Meaning:
@@ -168,10 +167,9 @@ def _norm(call: Call, graph: Graph) -> Meaning:
         return Meaning("gain", uses=uses)  # running statistics rescale by a constant
     epsilon = call.kwargs.get("eps") or torch.finfo(torch.float32).eps
     epsilon = epsilon**2 if call.op == "normalize" else epsilon
-    found = Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
     if call.op == "batch_norm":
-        found.mean_and_std = graph.meter.through_batch_norm(call.operands[0][0], call.output, call.kwargs)
-    return found
+        graph.meter.through_batch_norm(call.operands[0][0], call.output, call.kwargs)
+    return Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
 
 
 def _activation(call: Call, graph: Graph) -> Meaning:

@@ -47,7 +47,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             _enter_inputs(graph, task)
             with quick_half_products(anatomy, task.autocast):
                 objective, outputs = _forward(tracer, task)
-            meter.catch_up()
+            meter.settle()
             if after_forward:
                 after_forward()
             sinks = tracer.tag_of(objective).parents

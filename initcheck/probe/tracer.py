@@ -144,6 +144,7 @@ class Tracer(TorchFunctionMode):
     def _keep_before_write(self, tensor: Tensor, op: str) -> None:
         tag = self.tag_of(tensor)
         for name in tag.parameters:
+            self.graph.meter.settle()
             self.undo.keep_values(self.anatomy.parameters[name])
         # The statistics of a BatchNorm in the loss. Nothing else out there: FSDP's buffers get freed.
         if tag is UNKNOWN and not self.stack and (op == "batch_norm" or not tensor.ndim):
@@ -199,7 +200,6 @@ class Tracer(TorchFunctionMode):
                 role=role,
                 parameters=source.parameters,
                 traits=meaning.traits,
-                mean_and_std=meaning.mean_and_std,
             )
             node.pending |= meaning.pending
             tag = Tag((len(graph.nodes) - 1,), source.from_input)
