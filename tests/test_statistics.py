@@ -78,7 +78,7 @@ def test_moments_hold_at_any_scale(power, offset, count, dtype):
     exact = values.double()
     meter = Meter(1, waits=False)
     with np.errstate(all="ignore"):
-        reading = meter.read("", values, values, 0, None)
+        reading = meter.read("", values, values, 0)
         meter.read_gradient(reading, values)
     for mean, std in moments.fetch([reading.mean_and_std, moments.in_float64(values)]):
         assert std == pytest.approx(exact.std().item(), rel=1e-4, abs=0)

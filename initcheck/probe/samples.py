@@ -34,13 +34,16 @@ def _as_array(tensor: Tensor) -> np.ndarray:
 
 def by_shape(tensors: Sequence[Sample]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Tensors of one shape stacked into one array, so that each figure takes one call per shape."""
-    groups, local = defaultdict(list), arrays(tensors)
-    for position, array in enumerate(local):
-        groups[array.shape, array.dtype].append(position)
+    on_device = any(isinstance(tensor, Tensor) and not tensor.is_cpu for tensor in tensors)
+    local: Sequence = arrays(tensors) if on_device else tensors
+    groups = defaultdict(list)
+    for position, sample in enumerate(local):
+        groups[sample.shape, sample.dtype].append(position)
     for (shape, _), group in groups.items():
         step = max(1, _IN_CACHE // max(math.prod(shape), 1))
         for positions in (group[start : start + step] for start in range(0, len(group), step)):
-            yield positions, np.array([local[position] for position in positions])
+            parts = [local[position] for position in positions]
+            yield positions, _as_array(torch.stack(parts)) if isinstance(parts[0], Tensor) else np.array(parts)
 
 
 def arrays(tensors: Sequence[Sample]) -> list[np.ndarray]:

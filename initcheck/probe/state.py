@@ -41,7 +41,7 @@ class Undo:
 
     def keep_values(self, tensor: Tensor) -> None:
         if id(tensor) not in self._values:
-            self._values[id(tensor)] = (tensor, tensor.data, tensor.detach().clone())
+            self._values[id(tensor)] = (tensor, storage := tensor.data, storage.clone())
 
     def keep_grad(self, leaf: Tensor) -> None:
         """Also lifts the owner's accumulation hooks, which may be optimizer steps."""

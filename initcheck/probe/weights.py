@@ -146,13 +146,18 @@ def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.P
     """Also the mean and std, which are exact for a tensor that fits in its sample."""
     figures, exact = {}, {}
     for positions, values in samples.by_shape(drawn):
-        count = values.shape[1]
+        count, firsts = values.shape[1], values[:, :1]
+        if (values == firsts).all() and np.isfinite(firsts).all():  # as fresh gains and biases are
+            for position, value in zip(positions, firsts[:, 0].tolist(), strict=True):
+                figures[position] = _Figures(0.0, float(value == 0), abs(value) / _NORMAL_MEDIAN, abs(value))
+                exact[position] = (value, 0.0)
+            continue
         sizes = np.sort(np.abs(values), axis=1)
         zeros = (sizes == 0).sum(1)
         # The median of what is not zero, so that a sparse matrix has no outliers.
         median = sizes[np.arange(len(sizes)), np.minimum((zeros + count) // 2, count - 1)]
         kurtosis = samples.skew_and_kurtosis(samples.unit_scaled(values)[0])[1]
-        shifted = values.astype(np.float64) - values[:, :1]
+        shifted = values.astype(np.float64) - firsts
         stds = shifted.std(1, ddof=1) if count > 1 else np.zeros(len(values))
         table = np.stack(
             [kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], shifted.mean(1) + values[:, 0], stds], 1
