@@ -74,7 +74,7 @@ def check(
 
 
 def fix(model: nn.Module, inputs: Any, targets: Any = None, loss: Loss = None, **options: Unpack[Options]) -> Recipe:
-    """Repairs the model in place. Frozen and pretrained weights, and a model with no finding, stay as they are."""
+    """Repairs the model in place. Frozen and trained weights, and a model with no finding, stay as they are."""
     if not isinstance(model, nn.Module):
         raise InitcheckError(f"fix repairs a built model in place, and got a {type(model).__name__}")
     return repair(_case(model, Build(), inputs, targets, loss, options))

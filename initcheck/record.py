@@ -166,6 +166,7 @@ class Loss(NamedTuple):
     scores: int | None = None  # the layer that the loss reads
     prior: tuple[float, ...] | None = None  # class frequencies, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
+    lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
 
 
 class Pass(NamedTuple):

@@ -34,7 +34,7 @@ def _same(first: float, second: float) -> bool:
 def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     output, targets = call.argument(0, "input"), call.argument(1, "target")
     if loss.kind in ("cross_entropy", "nll"):
-        return _for_classes(loss, output, targets, call.kwargs.get("ignore_index", -100), task)
+        return _for_classes(loss, output, targets, call.kwargs, task)
     if any(call.kwargs.get(name) is not None for name in ("weight", "pos_weight")):
         return loss
     targets = targets.float()
@@ -52,16 +52,22 @@ def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     return _with_prior(loss, torch.tensor([1 - rate, rate]), torch.tensor([1 - predicted, predicted]))
 
 
-def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, ignored: int, task: Task) -> Loss:
+def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, task: Task) -> Loss:
     axis = min(1, scores.ndim - 1)
     classes = scores.shape[axis]
     loss = loss._replace(expected=math.log(classes), at_zero=math.log(classes))
+    counts = None
+    if not (loss.drawn or targets.is_floating_point()):
+        counts = torch.bincount(
+            targets[targets != options.get("ignore_index", -100)].flatten(), minlength=classes
+        ).cpu()
+        if options.get("weight") is None and loss.value is not None and loss.value >= 0:
+            loss = loss._replace(lead=_entropy(counts / counts.sum()) - loss.value)
     if task.class_prior:
         prior = torch.tensor(task.class_prior) / sum(task.class_prior)
-    elif loss.drawn or targets.is_floating_point():
+    elif counts is None:
         return loss
     else:
-        counts = torch.bincount(targets[targets != ignored].flatten(), minlength=classes).cpu()
         even = counts.sum().item() / classes
         if even < 5:
             return loss
@@ -76,6 +82,10 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, ignored: int, task
 
 
 def _with_prior(loss: Loss, prior: Tensor, predicted: Tensor) -> Loss:
-    entropy = -torch.xlogy(prior, prior).sum().item()
+    entropy = _entropy(prior)
     gap = -torch.xlogy(prior, predicted).sum().item() - entropy
     return loss._replace(expected=entropy, prior=tuple(prior.tolist()), prior_gap=gap)
+
+
+def _entropy(shares: Tensor) -> float:
+    return -torch.xlogy(shares, shares).sum().item()

@@ -14,6 +14,7 @@ from initcheck.examine import Case, examine
 from initcheck.probe.anatomy import unwrapped
 from initcheck.probe.calibrate import calibrate
 from initcheck.repair import conventional, deep, targeted
+from initcheck.repair.learned import learned
 from initcheck.repair.recipe import Choices, Recipe, as_rules
 from initcheck.report.report import Report
 from initcheck.schemes import draws
@@ -31,7 +32,7 @@ def repair(case: Case) -> Recipe:
     """Leaves the model with the best candidate, or as it was if none is better."""
     before = examine(case)
     best = _Trial("", {}, before)
-    bench = _Workbench(case)
+    bench = _Workbench(case, before)
     try:
         for trial in _trials(bench, before) if before.causes else ():
             if _score(trial.report) < _score(best.report):
@@ -41,7 +42,8 @@ def repair(case: Case) -> Recipe:
         raise
     bench.apply(best.choices)
     rules = as_rules(best.choices, bench.names)
-    return Recipe(rules, before, best.report, best.method, best.choices, case.task.seed, bench.plan(rules))
+    kept = tuple(name for name in bench.names if name in bench.spared)
+    return Recipe(rules, before, best.report, best.method, best.choices, case.task.seed, bench.plan(rules), kept)
 
 
 def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
@@ -60,7 +62,7 @@ def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
     assert model is not None
     if special := deep.choices(trial.report):
         yield bench.attempt("The stack is too deep for the usual schemes", choices | special)
-    elif trial.report.causes and (sizes := conventional.target_sizes(model, choices)):
+    elif trial.report.causes and (sizes := conventional.target_sizes(model, trial.choices)):
         factors = calibrate(bench.case.model, bench.case.task, sizes)
         yield bench.attempt(
             "Each weight gets the scheme for what follows it, calibrated on the batch",
@@ -77,10 +79,12 @@ def _score(report: Report) -> tuple[int, int, bool, int]:
 class _Workbench:
     """The model under repair. It keeps each tensor's first values, so that every candidate starts from them."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, before: Report) -> None:
         self.case, self.model = case, unwrapped(case.model)
         self.tensors = dict(self.model.named_buffers()) | dict(self.model.named_parameters())
         self.names = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
+        self.spared: set[str] = set()
+        self._learned = learned(before.structure, self.tensors) if before.structure and before.causes else frozenset()
         self._originals: dict[str, torch.Tensor] = {}
         self._applied: dict = {}
 
@@ -89,6 +93,8 @@ class _Workbench:
 
     def attempt(self, method: str, choices: Choices) -> _Trial:
         progress.update("trying a repair")
+        self.spared |= choices.keys() & self._learned
+        choices = {name: rule for name, rule in choices.items() if name not in self._learned}
         self.apply(choices)
         return _Trial(method, choices, examine(self.case))
 

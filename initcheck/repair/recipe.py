@@ -32,6 +32,7 @@ class Recipe:
     choices: Choices
     seed: int
     plan: Plan
+    kept: tuple[str, ...]  # not redrawn, because they show signs of training
 
     def apply(self, model: nn.Module, seed: int | None = None) -> None:
         rules = [InitRule.model_validate(rule) for rule in self.rules]

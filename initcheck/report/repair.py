@@ -27,10 +27,13 @@ def recipe_lines(recipe: Recipe, written: list[str]) -> list[Text]:
     ]
     if recipe.rules:
         lines += [Text(), *paragraph(f"{recipe.method}:", "bold"), *_rule_lines(recipe.rules)]
-    elif before.causes:
+    elif before.causes and not recipe.kept:
         lines += [Text(), *paragraph("No initialization improves on this one, so nothing was changed.")]
     if after.causes:
-        lines += [Text(), *paragraph("What remains needs a change to the architecture, the data or the code:", "bold")]
+        remains = (
+            "What remains" if recipe.kept else "What remains needs a change to the architecture, the data or the code"
+        )
+        lines += [*_kept_lines(recipe), Text(), *paragraph(f"{remains}:", "bold")]
         lines += [line for cause in after.causes for line in finding_lines(cause, after.symptoms(cause))]
     outcome = after.tally() if before.causes else "nothing to repair"
     return [
@@ -54,6 +57,7 @@ def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
     ]
     lines = [*paragraph(recipe.before.title, "bold"), Text()]
     lines += table(("weights", "n", "place", "std now", "should have", ""), rows, (23, 3, 19, 7, 17, 6))
+    lines += _kept_lines(recipe)
     if not recipe.rules:
         return [
             *lines,
@@ -66,6 +70,12 @@ def group_lines(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Text]:
         ]
     causes = some(list(dict.fromkeys(cause.rule for cause in recipe.before.causes)))
     return [*lines, Text(), *paragraph(f"For {causes}, `initcheck fix` would add:", "bold"), *_rule_lines(recipe.rules)]
+
+
+def _kept_lines(recipe: Recipe) -> list[Text]:
+    advice = "To start over, build the model anew and fix that."
+    text = f"Kept, for signs of training: {some(list(recipe.kept))}. {advice}"
+    return [Text(), *paragraph(text)] if recipe.kept else []
 
 
 def _rule_lines(rules: list[dict[str, Any]]) -> list[Text]:

@@ -1,0 +1,44 @@
+"""Whether two weights in a row were trained together.
+
+Gradient descent changes how alike two units' incoming weights are by as much as it changes how alike their outgoing
+weights are. Independent draws have no such link.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from initcheck.probe.sharded import whole
+from initcheck.record import Use
+
+_UNITS, _VALUES = 256, 512
+_FEWEST = 8  # units, and values of each: with fewer, chance agrees far more often than a normal distribution says
+_BUILT_ALIKE = 0.999
+
+
+def alignment(first: Tensor, first_use: Use, second: Tensor, second_use: Use) -> float | None:
+    """In standard errors, for the units that `first` makes and `second` reads. None where it cannot be told."""
+    if min(first.ndim, second.ndim) < 2 or max(first_use.unit_axis, second_use.unit_axis) > 1:
+        return None
+    made, read = first_use.unit_axis, 1 - second_use.unit_axis
+    if first.shape[made] != second.shape[read]:
+        return None
+    incoming, outgoing = _likeness(first, made), _likeness(second, read)
+    if incoming is None or outgoing is None or torch.allclose(incoming, outgoing, atol=1e-3):  # or one is a transpose
+        return None
+    return (incoming.sign() * outgoing.sign()).sum().item() / math.sqrt(len(incoming))
+
+
+def _likeness(weight: Tensor, axis: int) -> Tensor | None:
+    """The cosine of each pair of units. None where a mask, copies or mirrors make units alike by design."""
+    units = whole(weight.detach()).movedim(axis, 0)[:_UNITS].flatten(1)[:, :_VALUES]
+    if min(units.shape) < _FEWEST or not units.is_floating_point() or (units == 0).sum() > units.numel() / 10:
+        return None
+    units = units.cpu().float()
+    low, high = units.flatten()[:4096].quantile(torch.tensor([0.02, 0.98]))
+    units = units.clamp(low, high)  # an outlier would shift its whole column
+    units = F.normalize(units - units.mean(0), eps=1e-30)
+    cosines = (units @ units.T)[tuple(torch.triu_indices(len(units), len(units), 1))]
+    return cosines - cosines.mean() if cosines.abs().max() < _BUILT_ALIKE else None

@@ -1,0 +1,116 @@
+"""`fix` throws no training away, and takes no fresh model for a trained one."""
+
+import copy
+
+import pytest
+import torch
+from models import mlp, same, snapshot
+from torch import nn
+from torch.nn import functional as F
+
+import initcheck
+from initcheck.probe.alignment import alignment
+from initcheck.record import Use
+
+
+def labelled():
+    inputs = torch.randn(256, 64)
+    return inputs, inputs[:, :10].argmax(1)
+
+
+def by_default():
+    return nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(64, 64), nn.ReLU())), nn.Linear(64, 10))
+
+
+def trained(model, inputs, targets, steps, rate):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for _ in range(steps):
+        F.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def assert_kept(model, *batch):
+    before = snapshot(model)
+    recipe = initcheck.fix(model, *batch, loss="cross_entropy")
+    assert same(snapshot(model), before)
+    assert "0.weight" in recipe.kept
+    assert "signs of training" in repr(recipe)
+
+
+def test_layers_that_line_up_are_kept_without_labels_or_history():
+    inputs, targets = labelled()
+    assert_kept(copy.deepcopy(trained(by_default(), inputs, targets, 30, 2e-3)), inputs)
+
+
+def test_a_model_that_fits_its_labels_is_kept():
+    inputs, targets = labelled()
+    model = by_default()
+    with torch.no_grad():  # least squares moves the head alone
+        features = F.pad(model[:-1](inputs), (0, 1), value=1)
+        solution = torch.linalg.pinv(features) @ (5.0 * F.one_hot(targets))
+        model[-1].weight.copy_(solution[:-1].T)
+        model[-1].bias.copy_(solution[-1])
+    assert_kept(model, inputs, targets)
+
+
+def test_many_small_steps_are_kept():
+    inputs, targets = labelled()
+    assert_kept(trained(by_default(), inputs, targets, 60, 1e-6), inputs)
+
+
+@pytest.mark.parametrize("given_targets", [True, False])
+def test_a_new_head_on_a_briefly_trained_body_is_repaired(given_targets):
+    inputs, targets = labelled()
+    model = trained(by_default(), inputs, targets, 30, 2e-3)
+    model[-1] = nn.Linear(64, 10)
+    nn.init.normal_(model[-1].weight, std=30)
+    body = snapshot(model[:-1])
+    recipe = initcheck.fix(model, inputs, targets if given_targets else None, "cross_entropy")
+    assert same(snapshot(model[:-1]), body)
+    assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "warn")
+
+
+def test_a_model_that_was_initialized_many_times_is_repaired():
+    model = mlp()
+    for _ in range(60):
+        for layer in model[::2]:
+            nn.init.normal_(layer.weight, std=1e-3)
+            nn.init.zeros_(layer.bias)
+    recipe = initcheck.fix(model, *labelled(), "cross_entropy")
+    assert (recipe.after.verdict, recipe.kept) == ("pass", ())
+
+
+def test_a_lucky_guess_at_sorted_labels_is_no_training():
+    model = mlp(scale=10)
+    model[-1].bias.data[3] = 1e5
+    recipe = initcheck.fix(model, torch.randn(48, 64), torch.full((48,), 3), "cross_entropy")
+    assert recipe.before.structure.record.loss.value == 0
+    assert "0.weight" in recipe.choices
+
+
+DRAWS = {
+    "normal": nn.init.normal_,
+    "positive": nn.init.uniform_,
+    "heavy tails": torch.Tensor.cauchy_,
+    "orthogonal": nn.init.orthogonal_,
+    "tiny": lambda w: nn.init.normal_(w, std=1e-12),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+@pytest.mark.parametrize("shapes", [((64, 64), (10, 64)), ((200, 30), (100, 200))], ids=str)
+def test_independent_draws_line_up_by_one_standard_error(draw, shapes):
+    pairs = [[draw(torch.empty(shape)) for shape in shapes] for _ in range(60)]
+    scores = torch.tensor([alignment(first, Use(), second, Use()) for first, second in pairs])
+    assert 0.6 < scores.square().mean().sqrt() < 1.5
+
+
+def test_weights_that_were_built_alike_are_not_taken_for_trained():
+    weight, other = torch.randn(2, 64, 64)
+    assert alignment(weight, Use(), weight.T + 0.3 * other, Use()) > 20
+    blocks = torch.block_diag(*torch.ones(4, 16, 16))
+    assert alignment(weight * blocks, Use(), other * blocks, Use()) is None
+    assert alignment(weight, Use(), 0.1 * weight.T, Use()) is None
+    assert alignment(torch.cat([weight, -weight]), Use(), torch.cat([other, -other], 1), Use()) is None
