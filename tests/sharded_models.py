@@ -97,7 +97,16 @@ def small():
 def sharded_by_itself():
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(small(), mesh=torch.distributed.init_device_mesh("cpu", (2,))) if RANK else small()
+    if not RANK:
+        return small()
+    model = fully_shard(small(), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    shard = next(model.parameters())
+
+    def gather(module, inputs):  # it knows that it has shards, and must get them
+        shard.detach().full_tensor()
+
+    model.register_forward_pre_hook(gather)
+    return model
 
 
 def loading():

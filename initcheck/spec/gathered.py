@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -22,16 +22,15 @@ from initcheck.schemes.draws import write
 PARTS = ops.SELECTIONS | {"setitem"}  # DTensor gives a copy for these, so a write would be lost
 _ABOUT_THE_PARAMETER = ops.METADATA | {"register_hook", "grad", "backward", "version"}
 _KNOWS_SHARDS = ("torch.distributed", "torch.optim", "initcheck.")
-_meshes: WeakSet[Any] = WeakSet()  # a model that shards itself has its own, and knows what it does
+MESH = "initcheck"  # a model that shards itself has a mesh of its own, and knows what it does
 
 
 @contextmanager
-def adapted(layer: nn.Module, own: Collection[nn.Parameter], mesh: Any) -> Iterator[None]:
+def adapted(layer: nn.Module, own: Collection[nn.Parameter]) -> Iterator[None]:
     """Call `fully_shard` inside, so that these hooks run ahead of FSDP's."""
     keys = set(map(id, own))
     shards: dict[tuple[nn.Module, str], Tensor] = {}
     slots = [(m, name) for m in layer.modules() for name, p in m._parameters.items() if id(p) in keys]
-    _meshes.add(mesh)
 
     def before(module: nn.Module, args: tuple) -> None:
         shards.update({(m, name): p for m, name in slots if is_sharded(p := getattr(m, name))})
@@ -93,7 +92,7 @@ class GatheredOnUse(TorchFunctionMode):
 
 
 def _is_ours(tensor: Any) -> bool:
-    return is_sharded(tensor) and tensor.device_mesh in _meshes
+    return is_sharded(tensor) and tensor.device_mesh.mesh_dim_names == (MESH,)
 
 
 def _is_from_the_model(frame: FrameType | None) -> bool:

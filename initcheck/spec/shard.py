@@ -69,8 +69,8 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
     for module in layer.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # FSDP needs the same gradient in dense form
-    with gathered.adapted(layer, fit, mesh := _mesh(device.type)):
-        fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=replicated)
+    with gathered.adapted(layer, fit):
+        fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
 
 
 def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
@@ -108,4 +108,4 @@ def _size(module: nn.Module) -> int:
 def _mesh(device_type: str) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh(device_type, (world_size(),))
+    return init_device_mesh(device_type, (world_size(),), mesh_dim_names=(gathered.MESH,))
