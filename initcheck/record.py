@@ -25,7 +25,7 @@ Role = Literal[
     "other",
 ]
 Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "unused"]
-Mixing = Literal["attention", "recurrence", "axis", "pooling", "reshape"]
+Mixing = Literal["attention", "recurrence", "axis", "pooling", "broadcast", "reshape"]
 MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
 
 

@@ -113,6 +113,32 @@ def scaled_parameter():
 
 
 # rule, severity, the place to blame, a function that builds the model, options
+def ensemble():
+    def forward(m, x):
+        return torch.vmap(lambda first, last: F.linear(F.linear(x, first).relu(), last))(m.first, m.last).mean(0)
+
+    return Net(forward, first=nn.Parameter(torch.randn(5, 64, 64) / 6), last=nn.Parameter(torch.randn(5, 10, 64) / 8))
+
+
+def partly_hidden(seen, hidden):
+    mapped = Net(lambda m, x: torch.vmap(m.body)(x), body=mlp(hidden)[:-1])
+    return nn.Sequential(mlp(seen)[:-1], mapped, nn.Linear(64, 10))
+
+
+def written_out_attention(scale):
+    def forward(m, x):
+        scores = m.q(x) @ m.k(x).mT * scale
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return m.head((x + m.out(weights @ m.v(x) / weights.sum(-1, keepdim=True))).mean(1))
+
+    return Net(forward, **{name: nn.Linear(64, 64) for name in ("q", "k", "v", "out")}, head=nn.Linear(64, 10))
+
+
+def badly_broadcast():
+    parts = {"a": he(nn.Linear(64, 64)), "b": he(nn.Linear(64, 64)), "head": nn.Linear(64, 10)}
+    return Net(lambda m, x: m.head((m.a(x)[:, None] + m.b(x)).relu().mean(1)), **parts)
+
+
 FAULTS = [
     ("uninitialized", "fail", "2.weight", unfilled, {}),
     ("uninitialized", "fail", "extra", lambda: with_buffer(torch.float32, lambda b, x: x * b), {}),
@@ -247,6 +273,9 @@ FAULTS = [
         lambda: Net(lambda m, x: m.table.expand(len(x), -1), table=nn.Parameter(torch.zeros(10))),
         {},
     ),
+    ("nothing-judged", "warn", None, ensemble, {}),
+    ("nothing-judged", "warn", "1.body.0", lambda: partly_hidden(1, 4), {}),
+    ("sample-leak", "warn", None, badly_broadcast, {}),
 ]
 TESTED_ELSEWHERE = {"identical-shards", "replicas-differ", "active-adapter", "baseline-drift"}
 
@@ -376,3 +405,15 @@ def test_ignoring_a_cause_hides_no_other_fault():
 def test_a_stale_ignore_is_reported():
     report = check(mlp(), ignore=[{"rule": "dead-relu", "reason": "old"}])
     assert [finding.rule for finding in report.findings] == ["stale-ignore"]
+
+
+@pytest.mark.parametrize(("scale", "rules"), [(1 / 8, []), (8, ["attention-saturated"])])
+def test_a_softmax_that_is_written_out_is_attention(scale, rules):
+    assert [finding.rule for finding in check(written_out_attention(scale), **SEQUENCES).findings] == rules
+
+
+def test_a_small_hidden_part_is_named_as_skipped():
+    report = check(partly_hidden(4, 2)).to_dict()
+    assert report["verdict"] == "pass"
+    reason = "1.body.0 and 1 more ran in code that cannot be followed"
+    assert {"rule": "nothing-judged", "reason": reason} in report["skipped"]

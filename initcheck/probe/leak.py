@@ -17,6 +17,8 @@ from initcheck.probe.task import Task, main_output, select
 from initcheck.record import Leak, Mixing
 
 _ALONG_ONE_AXIS = ops.SOFTMAXES | {"cumsum", "roll", "flip"}
+_BROADCASTING = ops.SUMS | ops.PRODUCTS
+_OFTEN_MEANT = ("pooling", "broadcast")
 
 
 def mixes_samples(call: Call, batch: int) -> Mixing | None:
@@ -36,6 +38,9 @@ def mixes_samples(call: Call, batch: int) -> Mixing | None:
             return "axis"
     if op in ("mean", "sum") and shape[0] == batch and len(shape) > 1 and call.argument(1, "dim") == 0:
         return "pooling"
+    pairs_up = op in _BROADCASTING and call.output.shape.count(batch) > 1 and len(call.flowing) == 2
+    if pairs_up and all(tensor.shape.count(batch) == 1 for tensor, _ in call.operands):
+        return "broadcast"
     if op in ops.RESHAPES and batch in shape and batch in call.output.shape:
         before, after = shape, call.output.shape
         if math.prod(before[: before.index(batch)]) != math.prod(after[: after.index(batch)]):
@@ -64,8 +69,8 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]
     # Axis 0 of a given batch may be time or a graph's nodes. It is not, if the model pools another axis away.
     first = task.inputs[0]
     pools_sequence = first.ndim > 1 + first.is_floating_point() and together.ndim == 2
-    module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", "pooling"))  # the most often innocent
-    return Leak(module, how, change, certain=how != "pooling" and (task.batch_axis == 0 or pools_sequence))
+    module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", *_OFTEN_MEANT))
+    return Leak(module, how, change, certain=how not in _OFTEN_MEANT and (task.batch_axis == 0 or pools_sequence))
 
 
 def _output(anatomy: Anatomy, task: Task) -> Tensor:

@@ -132,6 +132,15 @@ def _softmax(call: Call, graph: Graph) -> Meaning:
     return Meaning("activation", Traits(call.op))
 
 
+def _exponential(call: Call, graph: Graph) -> Meaning:
+    """Of attention scores, it is a softmax written out. Its division may come before or after the values."""
+    if call.operands[0][1].mark != "scores" or call.output.ndim < 3 or call.output.is_complex():
+        return Meaning(linear=False, uses=_all_as("other", call))
+    weights = call.output.detach()
+    graph.focus = attention.of_probabilities(weights / weights.sum(-1, keepdim=True))
+    return Meaning(mark="probabilities", linear=False)
+
+
 def _lookup(call: Call, graph: Graph) -> Meaning:
     return Meaning("embedding", uses=_all_as("embedding", call))
 
@@ -261,6 +270,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     ({"scaled_dot_product_attention"}, lambda call, _: _attending(attention.of_fused(call.args, call.kwargs))),
     ({"multi_head_attention_forward"}, _multi_head),
     (ops.SOFTMAXES, _softmax),
+    ({"exp"}, _exponential),
     (ops.LOOKUPS, _lookup),
     (ops.RECURRENT, _recurrent),
     (ops.NORMS, _norm),

@@ -29,6 +29,8 @@ _ASIDE: tuple[Role, Traits] = ("aside", Traits())
 _JOB_RANK = {"other": 1}
 # Where `Module.compile` puts its stand-in for a call. It costs far less than two hooks, and copies leave it out.
 _CALL = "_compiled_call_impl"
+# Inside `torch.vmap` and `torch.func.grad`, tensors are stand-ins that cannot be measured or kept.
+_transformed = torch._C._are_functorch_transforms_active
 
 
 @dataclass(slots=True)
@@ -97,7 +99,7 @@ class Tracer(TorchFunctionMode):
         if op in ops.QUERIES or op in ops.SHAPE_ONLY:
             return func(*args, **kwargs)
         found = args[:1] if op in ops.FIRST_ONLY else tensors_among(args, kwargs)
-        operands = [(tensor, self.tag_of(tensor)) for tensor in found]
+        operands = [] if _transformed() else [(tensor, self.tag_of(tensor)) for tensor in found]
         for tensor in ops.written_by(op, writes, args, kwargs):
             self._keep_before_write(tensor, op)
         if op != "batch_norm" and found and (found[0].ndim or len(found) > 1):  # not for a norm's step counter
@@ -233,6 +235,8 @@ class Tracer(TorchFunctionMode):
                     self.touched_without_grad.update(tag.parameters)
 
     def _call(self, name: str, formula: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _transformed():
+            return module._call_impl(*args, **kwargs)
         progress.update("forward pass, at", name)
         with torch._C.DisableTorchFunction():
             inputs = [(t.shape, self.tag_of(t)) for t in tensors_among(args, kwargs)]

@@ -10,6 +10,7 @@ _WAYS = {
     "recurrence": ("steps through the batch", "batch_first=True"),
     "axis": ("works along the batch axis", "dim=-1"),
     "pooling": ("pools over the batch", "x.mean(1)"),
+    "broadcast": ("broadcasts each sample against every other", "a[:, None] + b[:, None]"),
     "reshape": ("reshapes where it should transpose", "x.transpose(0, 1)"),
 }
 
@@ -19,8 +20,8 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """One sample's output depends on the other samples in its batch.
 
     ## What it checks
-    When attention, a recurrence, a softmax, a mean or a reshape works along an axis of the batch's size, the
-    model runs twice in eval mode with the other samples changed. BatchNorm does not count.
+    When attention, a recurrence, a softmax, a mean, a broadcast or a reshape works along an axis of the batch's
+    size, the model runs twice in eval mode with the other samples changed. BatchNorm does not count.
 
     ## Why it matters
     The layer mixes samples instead of positions. The usual cause is `batch_first=False`, PyTorch's default.
@@ -30,7 +31,7 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     If the model takes (time, batch, ...), say so with `batch_axis: 1`. For a given batch that could be
-    time or a graph's nodes, and for a mean over the batch, this only warns.
+    time or a graph's nodes, and for a mean or a broadcast over the batch, this only warns.
     """
     if leak := model.record.leak:
         does, fix = _WAYS[leak.how]
