@@ -152,6 +152,11 @@ class Parameter(NamedTuple):
         return self.std == 0
 
     @property
+    def hidden(self) -> bool:
+        """A matrix that got a gradient from code which could not be followed."""
+        return self.use.job == "unused" and len(self.shape) > 1 and self.grad_norm is not None
+
+    @property
     def gain(self) -> float:
         """The factor by which it scales independent inputs."""
         return self.rms * math.sqrt(self.use.fan_in)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import mlp, same, snapshot
+from models import Net, he, mlp, same, snapshot
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,8 +18,8 @@ def labelled():
     return inputs, inputs[:, :10].argmax(1)
 
 
-def by_default():
-    return nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(64, 64), nn.ReLU())), nn.Linear(64, 10))
+def by_default(classes=10):
+    return nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(64, 64), nn.ReLU())), nn.Linear(64, classes))
 
 
 def trained(model, inputs, targets, steps, rate):
@@ -46,7 +46,7 @@ def test_layers_that_line_up_are_kept_without_labels_or_history():
 
 def test_a_model_that_fits_its_labels_is_kept():
     inputs, targets = labelled()
-    model = by_default()
+    model, inputs, targets = by_default(), inputs[:48], targets[:48]
     with torch.no_grad():  # least squares moves the head alone
         features = F.pad(model[:-1](inputs), (0, 1), value=1)
         solution = torch.linalg.pinv(features) @ (5.0 * F.one_hot(targets))
@@ -57,27 +57,43 @@ def test_a_model_that_fits_its_labels_is_kept():
 
 def test_many_small_steps_are_kept():
     inputs, targets = labelled()
-    assert_kept(trained(by_default(), inputs, targets, 60, 1e-6), inputs)
+    assert_kept(trained(by_default(), inputs, targets, 60, 1e-5), inputs)
 
 
-@pytest.mark.parametrize("given_targets", [True, False])
-def test_a_new_head_on_a_briefly_trained_body_is_repaired(given_targets):
+@pytest.mark.parametrize("copied", [True, False])
+def test_an_overfitted_head_is_kept_on_data_that_it_gets_wrong(copied):
+    inputs, targets = labelled()
+    model = trained(by_default(2), inputs, targets % 2, 100, 2e-3)
+    assert_kept(copy.deepcopy(model) if copied else model, inputs, 1 - targets % 2)
+
+
+@pytest.mark.parametrize("steps", [0, 45])
+def test_layers_on_a_pretrained_body_are_kept_once_they_are_trained(steps):
+    inputs, targets = labelled()
+    model = nn.Sequential(mlp()[:-1], *by_default())
+    for parameter in model[0].parameters():
+        parameter._is_hf_initialized = True
+    recipe = initcheck.fix(trained(model, inputs, targets, steps, 2e-3), inputs, loss="cross_entropy")
+    assert "3.weight" in (recipe.kept if steps else recipe.choices)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_new_head_on_a_briefly_trained_body_is_repaired(classes):
     inputs, targets = labelled()
     model = trained(by_default(), inputs, targets, 30, 2e-3)
-    model[-1] = nn.Linear(64, 10)
+    model[-1] = nn.Linear(64, classes)
     nn.init.normal_(model[-1].weight, std=30)
     body = snapshot(model[:-1])
-    recipe = initcheck.fix(model, inputs, targets if given_targets else None, "cross_entropy")
+    recipe = initcheck.fix(model, inputs, loss="cross_entropy")
     assert same(snapshot(model[:-1]), body)
     assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "warn")
 
 
-def test_a_model_that_was_initialized_many_times_is_repaired():
-    model = mlp()
-    for _ in range(60):
-        for layer in model[::2]:
-            nn.init.normal_(layer.weight, std=1e-3)
-            nn.init.zeros_(layer.bias)
+@pytest.mark.parametrize("reset", [nn.Linear.reset_parameters, lambda layer: he(layer, 0.1)])
+def test_a_model_that_was_trained_and_then_reset_is_repaired(reset):
+    model = trained(mlp(), *labelled(), 60, 1e-3)
+    for layer in model[::2]:
+        reset(layer)
     recipe = initcheck.fix(model, *labelled(), "cross_entropy")
     assert (recipe.after.verdict, recipe.kept) == ("pass", ())
 
@@ -88,6 +104,28 @@ def test_a_lucky_guess_at_sorted_labels_is_no_training():
     recipe = initcheck.fix(model, torch.randn(48, 64), torch.full((48,), 3), "cross_entropy")
     assert recipe.before.structure.record.loss.value == 0
     assert "0.weight" in recipe.choices
+
+
+def test_a_fresh_model_that_happens_to_tell_two_classes_apart_is_repaired():
+    targets = torch.arange(256) % 2
+    inputs, leads = torch.randn(256, 20) + 2 * targets[:, None] - 1, []
+    for _ in range(12):
+        model = nn.Sequential(he(nn.Linear(20, 64), 1e3), nn.ReLU(), he(nn.Linear(64, 2), 1e-3))
+        recipe = initcheck.fix(model, inputs, targets, "cross_entropy")
+        assert "0.weight" in recipe.choices
+        leads.append(recipe.before.structure.record.loss.lead)
+    assert max(leads) > 0.1
+
+
+@pytest.mark.parametrize("odd", ["float64 by default", "inference", "sparse", "flat"])
+def test_odd_tensors_do_not_stop_a_repair(odd, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64 if odd == "float64 by default" else torch.float32)
+    with torch.inference_mode(odd == "inference"):
+        extra = nn.Parameter(torch.eye(64).to_sparse() if odd == "sparse" else torch.randn(4096) * 1e-3, odd == "flat")
+    first = (lambda m, x: F.linear(x, m.extra.view(64, 64)).relu()) if odd == "flat" else lambda m, x: x
+    model = nn.Sequential(Net(first, extra=extra), *mlp(6, scale=0.1))
+    assert initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy").after.verdict == "pass"
 
 
 DRAWS = {

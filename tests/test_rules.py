@@ -417,3 +417,12 @@ def test_a_small_hidden_part_is_named_as_skipped():
     assert report["verdict"] == "pass"
     reason = "1.body.0 and 1 more ran in code that cannot be followed"
     assert {"rule": "nothing-judged", "reason": reason} in report["skipped"]
+
+
+@pytest.mark.parametrize(("zeroed", "fails"), [(["8.weight"], False), (["6.weight", "8.weight"], True)])
+def test_a_zero_head_in_a_hidden_part_is_a_gate(zeroed, fails):
+    body = mlp(4)
+    for name in zeroed:
+        zero(body, name)
+    report = check(nn.Sequential(body[:2], Net(lambda m, x: torch.vmap(m.rest)(x), rest=body[2:])))
+    assert (report.verdict == "fail") == fails

@@ -86,6 +86,42 @@ def test_a_tensor_is_measured_as_its_layer_made_it(case):
     assert_exact_layers(normalized(forward=forward), torch.randn(8, 3, 32, 32))
 
 
+def test_a_batch_norms_output_is_measured_before_its_shift_or_the_loss_changes_it():
+    def forward(m, x):
+        output = F.batch_norm(m.conv(x), None, None, None, m.shift, True)
+        m.shift.data.add_(3)
+        return output
+
+    def loss(output, targets):
+        return F.mse_loss(F.batch_norm(output, None, None, training=True).mul_(10), torch.zeros_like(output))
+
+    model = Net(forward, conv=nn.Conv2d(3, 32, 1))
+    model.register_buffer("shift", torch.zeros(32))
+    *_, normed, scaled = check(model, torch.randn(8, 3, 32, 32), loss=loss).to_dict()["layers"]
+    assert (normed["mean"], scaled["std"]) == pytest.approx((0, 10), abs=1e-3)
+
+
+def test_a_batch_norm_that_must_be_read_after_its_input_was_overwritten():
+    def forward(m, x):
+        hidden = m.conv(x)
+        m.norm(hidden)  # off the loss's path, so autograd does not mind
+        return hidden.mul_(2)
+
+    assert_exact_layers(normalized(lambda m: m.conv.bias.add_(100), forward), torch.randn(8, 3, 32, 32))
+
+
+def test_a_callers_autocast_rounds_no_shortcut():
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.head(m.body(x).mean((2, 3)))
+
+    body = nn.Sequential(nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, 5, groups=128))
+    model, inputs = Net(forward, body=body, head=nn.Linear(128, 128)), torch.randn(4, 3, 9, 9)
+    plain = check(model, inputs).structure.seen.grad_norms
+    with torch.autocast("cpu"):
+        assert check(model, inputs).structure.seen.grad_norms == pytest.approx(plain, rel=1e-5)
+
+
 @given(
     left=st.integers(-25, 15),
     right=st.integers(-10, 15),

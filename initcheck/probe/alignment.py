@@ -23,7 +23,7 @@ def alignment(first: Tensor, first_use: Use, second: Tensor, second_use: Use) ->
     if min(first.ndim, second.ndim) < 2 or max(first_use.unit_axis, second_use.unit_axis) > 1:
         return None
     made, read = first_use.unit_axis, 1 - second_use.unit_axis
-    if first.shape[made] != second.shape[read]:
+    if first.shape[made] != second.shape[read] or not first.layout == second.layout == torch.strided:
         return None
     incoming, outgoing = _likeness(first, made), _likeness(second, read)
     if incoming is None or outgoing is None or torch.allclose(incoming, outgoing, atol=1e-3):  # or one is a transpose
@@ -37,8 +37,8 @@ def _likeness(weight: Tensor, axis: int) -> Tensor | None:
     if min(units.shape) < _FEWEST or not units.is_floating_point() or (units == 0).sum() > units.numel() / 10:
         return None
     units = units.cpu().float()
-    low, high = units.flatten()[:4096].quantile(torch.tensor([0.02, 0.98]))
+    low, high = units.flatten()[:4096].quantile(units.new_tensor([0.02, 0.98]))
     units = units.clamp(low, high)  # an outlier would shift its whole column
     units = F.normalize(units - units.mean(0), eps=1e-30)
-    cosines = (units @ units.T)[tuple(torch.triu_indices(len(units), len(units), 1))]
+    cosines = (units @ units.T)[tuple(torch.triu_indices(len(units), len(units), 1, device="cpu"))]
     return cosines - cosines.mean() if cosines.abs().max() < _BUILT_ALIKE else None

@@ -1,5 +1,6 @@
 """The backward pass, which keeps no weight's gradient longer than its norm takes."""
 
+import torch
 from torch import Tensor
 
 from initcheck import memory, progress
@@ -14,13 +15,13 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     anatomy, hooks = tracer.anatomy, tracer.graph.hooks
     norms: dict[int, moments.Pending] = {}  # by the parameter's id
     on_cpu = anatomy.device.type == "cpu"
-    large = on_cpu and sum(p.nbytes for p in anatomy.parameters.values()) > memory.GIB
+    large = on_cpu and sum(p.numel() * p.itemsize for p in anatomy.parameters.values()) > memory.GIB
 
     def take(parameter: Tensor) -> None:
         if parameter.grad is not None:
             norms[id(parameter)] = moments.norm(moments.real(sharded.own_part(parameter, parameter.grad)))
             parameter.grad = None
-            memory.released(parameter.nbytes if large else 0)
+            memory.released(parameter.numel() * parameter.itemsize if large else 0)
 
     progress.update("backward pass")
     try:
@@ -29,7 +30,8 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
         for name, parameter in anatomy.parameters.items():
             if id(parameter) in formed and parameter.requires_grad and _is_taken_on_arrival(tracer, name):
                 hooks.append(parameter.register_post_accumulate_grad_hook(take))
-        objective.backward(inputs=leaves)
+        with torch.autocast("cpu", enabled=False):  # a caller's would round the shortcuts' products
+            objective.backward(inputs=leaves)
     except Exception as error:
         raise InitcheckError(f"the backward pass failed: {describe(error)}") from error
     sharded.average_replicated_gradients(anatomy)

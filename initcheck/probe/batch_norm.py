@@ -25,10 +25,6 @@ class Saved(NamedTuple):
     scales: Tensor
     epsilon: float
 
-    @property
-    def version(self) -> int:
-        return self.source._version + self.gains._version + self.shifts._version
-
     def output_again(self) -> Tensor:
         with torch.no_grad():
             return F.batch_norm(self.source, None, None, self.gains, self.shifts, True, eps=self.epsilon)
@@ -47,6 +43,8 @@ def saved_by(source: Tensor, output: Tensor, options: dict) -> Saved | None:
     if not ("eps" in options and could_measure(source) and is_plainly_saved(node, "result1")):
         return None
     means, gains, shifts = node._saved_result1, options["weight"], options["bias"]
+    if not {type(gains), type(shifts)} <= {torch.nn.Parameter, type(None)}:  # a write to any other could go unseen
+        return None
     gains = torch.ones_like(means) if gains is None else gains
     shifts = torch.zeros_like(means) if shifts is None else shifts
     return Saved(source, gains, shifts, means, node._saved_result2, options["eps"])

@@ -42,10 +42,13 @@ class _Waiting(NamedTuple):
 @dataclass(slots=True)
 class _Normed:
     saved: batch_norm.Saved
-    version: int
+    version: int  # of its input
     output: ref[Tensor]
     before: Reading | None
     after: Reading | None = None
+
+    def awaits(self, tensor: Tensor) -> bool:
+        return self.after is None and self.output() is tensor and tensor._version == 0
 
 
 class _Seen(NamedTuple):
@@ -73,8 +76,8 @@ class Meter:
             grid = flat.take(samples.grid_places(values.shape, self.batch, unit_axis), mode="clip")
             return Reading(name, grid, pair or moments.careful(values))
         reading = Reading(name, samples.grid(values, self.batch, unit_axis))
-        if (last := self._normed and self._normed[-1]) and last.after is None and last.output() is tensor:
-            last.after = reading
+        if self._normed and self._normed[-1].awaits(tensor):
+            self._normed[-1].after = reading
         elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
             self.catch_up()
             self._waiting = _Waiting(reading, tensor, tensor._version)
@@ -87,7 +90,7 @@ class Meter:
             before = None
             if self._waiting and self._waiting.tensor is source and self._waiting.version == source._version:
                 before, self._waiting = self._waiting.reading, None
-            self._normed.append(_Normed(saved, saved.version, ref(output), before))
+            self._normed.append(_Normed(saved, source._version, ref(output), before))
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -103,7 +106,7 @@ class Meter:
         normed, self._normed = self._normed, []
         figures = batch_norm.moments_around([norm.saved for norm in normed]) if normed else []
         for norm, (before, after) in zip(normed, figures, strict=True):
-            self.missed |= norm.saved.version != norm.version
+            self.missed |= norm.saved.source._version != norm.version
             if norm.before:
                 norm.before.mean_and_std = before or moments.mean_and_std(norm.saved.source.detach())
             if norm.after:

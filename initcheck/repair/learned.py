@@ -11,10 +11,13 @@ from itertools import pairwise
 from torch import Tensor
 
 from initcheck.probe.alignment import alignment
+from initcheck.probe.sharded import whole
 from initcheck.record import Parameter
 from initcheck.structure import Structure
 
-_NATS = 10  # a model that knows nothing of the labels gains this much on them once in e^10 batches
+_NATS = 10  # over a batch: more than luck with single labels gives
+_LEAD = 1.2  # nats a label, which takes four classes: a random function often tells two or three apart
+_LARGEST_GAIN = 5.0  # that a little training leaves
 _WRITES = 50  # an initializer writes a tensor a few times, and an optimizer once a step
 _ALIGNED, _UNRELATED = 6.0, 2.0  # standard errors
 _PAIRS = 12
@@ -30,7 +33,7 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
         return first and alignment(tensors[first.name], first.use, tensors[second.name], second.use)
 
     stepped, modules = _stepped(model, tensors), {p.module for p in model.parameters.values()}
-    fits = model.record.loss.lead * model.record.batch > _NATS
+    fits = _fits_the_labels(model)
     if any(p.pretrained for p in model.parameters.values()):  # the others are new, unless they have signs of their own
         pairs = [pair for pair in pairwise(model.matrices) if not all(p.pretrained for p in pair)]
         modules = stepped | {p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair}
@@ -47,23 +50,35 @@ def _are_aligned(model: Structure, score: _Score) -> bool:
     return bool(scores) and max(*scores, sum(scores) / math.sqrt(len(scores))) > _ALIGNED
 
 
+def _fits_the_labels(model: Structure) -> bool:
+    """A table that is tied to the head predicts its own input, trained or not."""
+    lead = model.record.loss.lead
+    return lead > _LEAD and lead * model.record.batch > _NATS and not any(p.aliases for p in model.fresh_tables)
+
+
 def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[str]:
-    """Last layers that know nothing of those before them, and a head that is worse than chance on the given targets."""
-    loss, new = model.record.loss, set()
-    misses = not loss.drawn and (loss.value or 0) > (loss.expected or math.inf)
+    """Last layers that know nothing of those before them or, where that cannot be told, are far too large."""
+    new = set()
     for matrix in reversed(model.matrices):
         value = score(matrix)
-        doubtful = (misses and model.place(matrix) in model.heads) or (
-            value is not None and matrix.module not in trained
-        )
-        if (value or 0) > _UNRELATED or not doubtful:
+        if matrix.module in trained or not (matrix.gain > _LARGEST_GAIN if value is None else value < _UNRELATED):
             break
         new.add(matrix.module)
     return new
 
 
 def _stepped(model: Structure, tensors: Mapping[str, Tensor]) -> set[str]:
-    """Modules that were changed in place many times. A constant in one shows a loop that initializes instead."""
-    often = [p for p in model.parameters.values() if tensors[p.name]._version >= _WRITES]
-    reset = any(p.constant and p.size > 1 and p.grad_norm for p in often)
-    return set() if reset else {p.module for p in often}
+    """Modules that were changed in place many times, unless an initializer had the last word."""
+    versioned = (p for p in model.parameters.values() if not tensors[p.name].is_inference())
+    often = [p for p in versioned if tensors[p.name]._version >= _WRITES]
+    reset = {p.module for p in often if _is_reset(p, tensors[p.name])}
+    return {p.module for p in often} - reset
+
+
+def _is_reset(parameter: Parameter, tensor: Tensor) -> bool:
+    """A few steps move a bias from zero, and some weights past the bound of PyTorch's default draw."""
+    if parameter.rms == 0:
+        return bool(parameter.grad_norm)
+    if parameter.use.job != "matrix" or not tensor.is_floating_point():
+        return False
+    return 0.9 < whole(tensor.detach()).abs().max().item() * math.sqrt(parameter.use.fan_in) <= 1

@@ -55,7 +55,7 @@ def for_matrix(parameter: Parameter, rule: dict[str, Any]) -> dict[str, Any]:
 
 def usual_rule(model: Structure, weight: Parameter) -> dict[str, Any]:
     """The conventional scheme; as a plain std where the shape alone would give the wrong fans."""
-    if len(weight.shape) > 2 and not model.layers[model.place(weight)].traits.convolves:
+    if len(weight.shape) < 2 or (len(weight.shape) > 2 and not model.layers[model.place(weight)].traits.convolves):
         return _normal(remedy.conventional_std(model, weight))
     return for_matrix(weight, remedy.conventional(model, weight)[0])
 
