@@ -76,7 +76,7 @@ def profiles(grids: Sequence[Sample], bounds: Sequence[tuple[float, float]]) -> 
 
 def unit_scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row divided by a power of two near its peak, which is exact and keeps its powers in range."""
-    squares = _dots(rows, rows)
+    squares = dots(rows, rows)
     if squares.min() > 1e-8 and squares.max() < 1e12:  # as nearly always
         return rows, np.ones(len(rows))
     peak = np.maximum(rows.max(1), -rows.min(1))
@@ -86,12 +86,12 @@ def unit_scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def skew_and_kurtosis(scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count = scaled.shape[1]
-    centred = scaled - scaled.mean(1, keepdims=True)
+    centred = scaled - np.einsum("ij->i", scaled)[:, None] / count
     squares = centred * centred
     variance = np.einsum("ij->i", squares).astype(np.float64) / count
     varies = variance != 0
-    skew = np.where(varies, _dots(squares, centred) / count / variance**1.5, 0)
-    return skew, np.where(varies, _dots(squares, squares) / count / variance**2 - 3, 0)
+    skew = np.where(varies, dots(squares, centred) / count / variance**1.5, 0)
+    return skew, np.where(varies, dots(squares, squares) / count / variance**2 - 3, 0)
 
 
 def _figures(values: np.ndarray, bounds: list[tuple[float, float]]) -> list[np.ndarray]:
@@ -103,12 +103,15 @@ def _figures(values: np.ndarray, bounds: list[tuple[float, float]]) -> list[np.n
         0.0 if (low, high) == UNBOUNDED else np.mean((row <= low) | (row >= high))
         for row, (low, high) in zip(flat, bounds, strict=True)
     ]
+    zeros, dead = np.array([np.count_nonzero(row) for row in zero]) / flat.shape[1], np.zeros(count)
+    some = zeros > 0
+    dead[some] = zero.reshape(count, -1, units)[some].all(1).mean(1)
     laid_out = scaled.reshape(values.shape)
     return [
         *skew_and_kurtosis(scaled),
-        np.array([np.count_nonzero(row) for row in zero]) / flat.shape[1],
+        zeros,
         np.array(saturated),
-        zero.reshape(count, -1, units).all(1).mean(1),
+        dead,
         _spread(laid_out, 1) * scale,
         _spread(laid_out, 2) * scale,
     ]
@@ -119,11 +122,11 @@ def _spread(values: np.ndarray, axis: int) -> np.ndarray:
     if values.shape[axis] < 2:
         return np.full(len(values), np.nan)
     differences = np.diff(values, axis=axis).reshape(len(values), -1)
-    return np.sqrt(_dots(differences, differences) / (2 * differences.shape[1]))
+    return np.sqrt(dots(differences, differences) / (2 * differences.shape[1]))
 
 
-def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", left, right)
+def dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left[:, None] @ right[:, :, None]).ravel()
 
 
 @lru_cache(maxsize=256)

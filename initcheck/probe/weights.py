@@ -157,10 +157,12 @@ def _sample_figures(drawn: list[Tensor]) -> tuple[list[_Figures], list[moments.P
         # The median of what is not zero, so that a sparse matrix has no outliers.
         median = sizes[np.arange(len(sizes)), np.minimum((zeros + count) // 2, count - 1)]
         kurtosis = samples.skew_and_kurtosis(samples.unit_scaled(values)[0])[1]
-        shifted = values.astype(np.float64) - firsts
-        stds = shifted.std(1, ddof=1) if count > 1 else np.zeros(len(values))
+        shifted = np.subtract(values, firsts, dtype=np.float64)
+        means = shifted.mean(1)
+        shifted -= means[:, None]
+        stds = np.sqrt(samples.dots(shifted, shifted) / max(count - 1, 1))
         table = np.stack(
-            [kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], shifted.mean(1) + values[:, 0], stds], 1
+            [kurtosis, zeros / count, median / _NORMAL_MEDIAN, sizes[:, -1], means + values[:, 0], stds], 1
         )
         for position, row in zip(positions, table.tolist(), strict=True):
             figures[position], exact[position] = _Figures(*row[:4]), (row[4], row[5])
