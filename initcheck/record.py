@@ -24,7 +24,8 @@ Role = Literal[
     "aside",  # listed, but no step on the data's way: Flatten, Identity, attention maps
     "other",
 ]
-Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "unused"]
+# "hidden": a matrix that got a gradient from code which could not be followed.
+Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "hidden", "unused"]
 Mixing = Literal["attention", "recurrence", "axis", "pooling", "broadcast", "reshape"]
 MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
 
@@ -150,11 +151,6 @@ class Parameter(NamedTuple):
     @property
     def constant(self) -> bool:
         return self.std == 0
-
-    @property
-    def hidden(self) -> bool:
-        """A matrix that got a gradient from code which could not be followed."""
-        return self.use.job == "unused" and len(self.shape) > 1 and self.grad_norm is not None
 
     @property
     def gain(self) -> float:

@@ -426,3 +426,11 @@ def test_a_zero_head_in_a_hidden_part_is_a_gate(zeroed, fails):
         zero(body, name)
     report = check(nn.Sequential(body[:2], Net(lambda m, x: torch.vmap(m.rest)(x), rest=body[2:])))
     assert (report.verdict == "fail") == fails
+
+
+def test_a_table_that_biases_attention_is_not_hidden():
+    def forward(m, x):
+        return m.head(x + F.scaled_dot_product_attention(x / 8, x, m.value(x), attn_mask=m.table * 2)).mean(1)
+
+    parts = {"table": nn.Parameter(torch.zeros(40, 40)), "value": nn.Linear(64, 64), "head": nn.Linear(64, 10)}
+    assert "nothing-judged" not in check(Net(forward, **parts), **SEQUENCES).skipped

@@ -55,7 +55,7 @@ def _is_closed(parameter: Parameter, start: Pass) -> bool:
         layer = start.layers[position]
         given = 1.0 if layer.role == "norm" else max((start.layers[p].std for p in layer.parents), default=1.0)
         return not layer.signal > 2 * _NEAR_ZERO * given
-    return parameter.mean == 0 and (job in ("matrix", *_OFTEN_ADDED) or parameter.hidden)
+    return parameter.mean == 0 and job in ("matrix", "hidden", *_OFTEN_ADDED)
 
 
 def _may_block(gate: Parameter, seen: Pass) -> bool:
@@ -66,5 +66,5 @@ def _may_block(gate: Parameter, seen: Pass) -> bool:
 def _nudged(gate: Parameter) -> torch.Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(gate.name.encode()))
     signs = torch.randint(2, gate.shape, generator=generator, dtype=torch.float32) * 2 - 1
-    fan_in = gate.size // gate.shape[0] if gate.hidden else gate.use.fan_in
+    fan_in = gate.size // gate.shape[0] if gate.use.job == "hidden" else gate.use.fan_in
     return signs * _OPEN / math.sqrt(fan_in or 1)

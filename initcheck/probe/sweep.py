@@ -64,7 +64,9 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     # One that no attribute holds was made inside forward, and is named by the module that used it.
     holders = [anatomy.holder(tensor) or user or "forward" for tensor, user in tracer.strangers.values()]
     unregistered = tuple(dict.fromkeys(holders))
-    return Sweep(seen, loss, tracer.uses, tracer.buffers_read, unregistered, tracer.suspects)
+    unseen = (name for name in seen.grad_norms if name not in tracer.touches and anatomy.parameters[name].ndim > 1)
+    uses = dict.fromkeys(unseen, Use("hidden")) | tracer.uses
+    return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
 
 
 def _enter_inputs(graph: Graph, task: Task) -> None:

@@ -21,7 +21,7 @@ def nothing_judged(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Check the eager model, or the hidden part by itself, and make sure that the output depends on the input.
     """
     reached = [p for p in model.parameters.values() if len(p.shape) > 1 and p.grad_norm is not None]
-    hidden = [p for p in reached if p.hidden]
+    hidden = [p for p in reached if p.use.job == "hidden"]
     modules = tuple(dict.fromkeys(p.module for p in hidden))
     if not any(model.layers[position].parameters and model.layers[position].from_input for position in model.live):
         message = "no layer with weights was seen between the input and the loss, so little was checked"
