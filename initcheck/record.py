@@ -178,6 +178,7 @@ class Pass(NamedTuple):
     outputs: tuple[int, ...]  # layers that the model returns
     grad_norms: Mapping[str, float]
     went_back: bool
+    choosers: frozenset[int] = frozenset()  # layers whose output is ranked, as by topk or argmax
 
 
 class Leak(NamedTuple):

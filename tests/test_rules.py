@@ -434,3 +434,18 @@ def test_a_table_that_biases_attention_is_not_hidden():
 
     parts = {"table": nn.Parameter(torch.zeros(40, 40)), "value": nn.Linear(64, 64), "head": nn.Linear(64, 10)}
     assert "nothing-judged" not in check(Net(forward, **parts), **SEQUENCES).skipped
+
+
+@pytest.mark.parametrize(
+    ("through", "severity"),
+    [
+        (lambda m, h: h * torch.zeros_like(h).scatter(1, m.side(h).topk(48).indices, 1), "warn"),
+        (lambda m, h: h + m.side(h).detach(), "fail"),
+        (lambda m, h: m.codes(m.side(h).argmax(1)), "fail"),  # a quantizer with no straight-through
+    ],
+    ids=["picks", "detached", "only way"],
+)
+def test_a_branch_that_only_picks_indices_warns(through, severity):
+    parts = {"first": mlp(2)[:-1], "side": mlp(1)[:1], "codes": nn.Embedding(64, 64), "head": nn.Linear(64, 10)}
+    report = check(Net(lambda m, x: m.head(through(m, m.first(x))), **parts))
+    assert [f.severity for f in report.findings if "side.0.weight" in f.where] == [severity]

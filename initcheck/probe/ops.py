@@ -41,6 +41,7 @@ NORMS = _names("batch_norm layer_norm group_norm instance_norm rms_norm normaliz
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 REDUCTIONS = _names("mean sum amax max")
 ROOTS = _names("sqrt rsqrt std norm linalg_norm linalg_vector_norm")
+CHOICES = _names("topk argmax argmin argsort sort")
 RANDOM = _names("bernoulli rand")
 SOFTMAXES = _names("softmax log_softmax")
 ACTIVATIONS = _names(

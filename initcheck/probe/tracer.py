@@ -58,6 +58,7 @@ class Tracer(TorchFunctionMode):
         self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
         self.strangers: dict[int, tuple[Tensor, str]] = {}
         self.losses: list[tuple[Call, int | None]] = []
+        self.choosers: set[int] = set()
         self.suspects: list[tuple[str, Mixing]] = []
 
     @contextmanager
@@ -174,6 +175,8 @@ class Tracer(TorchFunctionMode):
             self.losses.append((call, self.settle(call.operands[0][0], "output")))
             graph.tag(output, _merged([self.tag_of(tensor) for tensor, _ in call.operands]))
             return
+        elif op in ops.CHOICES:
+            self.choosers.update(source.parents)
         if self.stack and (how := mixes_samples(call, graph.batch)):
             self.suspects.append((self._here, how))
         if op not in ops.SAME_VALUES:

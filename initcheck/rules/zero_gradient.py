@@ -15,7 +15,8 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     Zero or tiny tensors that get a gradient are nudged, as a first step would, and the pass is repeated.
-    A parameter that feeds the loss and is still cut off fails; one that the pass never uses warns.
+    A parameter that feeds the loss and is still cut off fails; one that the pass never uses warns. So does a
+    side branch that only picks indices, as in top-k routing: it may be trained by a loss of its own.
 
     ## Why it matters
     It keeps its random start for the whole run. The usual causes are `detach`, `no_grad`, and two zero
@@ -48,6 +49,17 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
 
 
+def _choosing(model: Structure) -> set[int]:
+    """Layers off the main path, and with no gradient, that lead to a ranking."""
+    found, waiting = set(), list(model.seen.choosers)
+    while waiting:
+        position = waiting.pop()
+        if position not in found and position not in model.on_main and model.layers[position].grad_norm is None:
+            found.add(position)
+            waiting += model.layers[position].parents
+    return found
+
+
 def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -> Iterator[Hit]:
     seen = model.record.opened
     modules, roles = {p.module for p in reached}, {role_of(p.name) for p in reached}
@@ -56,6 +68,7 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
     dropped = model.upstream(
         tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)
     )
+    choosing = _choosing(model)
     for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
@@ -75,6 +88,11 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
                     kind="unused",
                     alone=True,
                 )
+        elif name not in seen.grad_norms and position in choosing:
+            message = f"{name} only helps to pick indices, which pass no gradient, so this loss never trains it"
+            yield Hit(
+                "warn", (name,), message, 0, 0, f"give it a loss of its own, or {freeze}", position, "picks", alone=True
+            )
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
             yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut", alone=True)
