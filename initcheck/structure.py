@@ -64,7 +64,7 @@ class Structure:
             if (number := arriving.get(position)) is None:
                 number = len(chains)
                 chains.append([])
-            if not self._adjusted(position):
+            if not (self._adjusted(position) or position in self._detached):
                 chains[number].append(position)
             arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
         calls = Counter(name for position in self.live for name in self.layers[position].parameters)
@@ -233,6 +233,20 @@ class Structure:
 
     def place(self, parameter: Parameter) -> int:
         return parameter.use.layer or 0
+
+    @cached_property
+    def _detached(self) -> set[int]:
+        """Arithmetic on detached outputs, such as turning them into boxes in pixels. It is no signal."""
+        found: set[int] = set()
+        given: set[int] = set()  # inputs, and what is made of them without weights
+        for position, layer in enumerate(self.layers):
+            if layer.grad_norm is not None or layer.parameters:
+                continue
+            if not (made := set(layer.parents) - given):
+                given.add(position)
+            elif all(parent in found or self.layers[parent].grad_norm is not None for parent in made):
+                found.add(position)
+        return found
 
     @cached_property
     def _any_pretrained(self) -> bool:

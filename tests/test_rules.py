@@ -449,3 +449,59 @@ def test_a_branch_that_only_picks_indices_warns(through, severity):
     parts = {"first": mlp(2)[:-1], "side": mlp(1)[:1], "codes": nn.Embedding(64, 64), "head": nn.Linear(64, 10)}
     report = check(Net(lambda m, x: m.head(through(m, m.first(x))), **parts))
     assert [f.severity for f in report.findings if "side.0.weight" in f.where] == [severity]
+
+
+def test_arithmetic_on_detached_proposals_is_no_signal():
+    def forward(m, x):
+        hidden = m.body(x)
+        proposals = m.propose(hidden)
+        pixels = 500 * proposals.detach().sigmoid() + 500 * x[:, :10].tanh()
+        return proposals, m.head(hidden.gather(1, pixels[:, :1].long().abs() % 64 + torch.arange(64) * 0) + hidden)
+
+    def loss(outputs, targets):
+        return sum(F.cross_entropy(output, torch.arange(48) % 10) for output in outputs)
+
+    report = check(Net(forward, body=mlp()[:-1], propose=nn.Linear(64, 10), head=nn.Linear(64, 10)), loss=loss)
+    assert max(layer.std for layer in report.structure.layers) > 100
+    assert report.verdict == "pass"
+
+
+def test_a_head_that_this_batch_does_not_use_only_warns():
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs[0], torch.arange(48) % 10) + 0 * outputs[1].sum()
+
+    model = Net(lambda m, x: (m.near(x := m.body(x)), m.far(x)), body=mlp()[:-1], near=mlp(1), far=mlp(1))
+    assert [(f.rule, f.severity) for f in check(model, loss=loss).findings] == [("zero-gradient", "warn")]
+
+
+@pytest.mark.parametrize(("scale", "fails"), [(0.015, False), (0.001, True)])
+def test_a_drop_is_excused_while_the_norm_after_it_gives_a_usable_signal(scale, fails):
+    model = edited(mlp(norm=lambda width: nn.BatchNorm1d(width, eps=2e-3)), "3.weight", lambda w: w.mul_(scale))
+    jumps = [f.severity for f in check(model).findings if f.rule == "activation-jump"]
+    assert ("fail" in jumps) == fails
+
+
+def test_a_zero_gain_is_fine_in_a_norm_that_adds_its_input_back():
+    class Response(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(64))
+
+        def forward(self, x):
+            return self.weight * (x / x.norm(dim=1, keepdim=True)) + x
+
+    model = mlp().insert(2, Response())
+    assert "norm-gain" not in [f.rule for f in check(model, torch.randn(48, 64) / 8).findings]
+
+
+def test_attention_is_measured_when_an_empty_tensor_stands_for_the_packed_weights():
+    def forward(m, x):
+        apart = {f"{name}_proj_weight": getattr(m, name).weight for name in "qkv"}
+        options = (torch.empty(0), None, None, None, False, 0.0, m.out.weight, None)
+        mixed, _ = F.multi_head_attention_forward(
+            *[x.transpose(0, 1)] * 3, 64, 4, *options, use_separate_proj_weight=True, **apart
+        )
+        return mixed.mean(0)
+
+    model = Net(forward, **{name: he(nn.Linear(64, 64, False), 5) for name in ("q", "k", "v", "out")})
+    assert "attention-saturated" in [f.rule for f in check(model, **SEQUENCES).findings]

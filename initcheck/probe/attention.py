@@ -31,7 +31,7 @@ def of_fused(args: tuple, kwargs: dict) -> tuple[Tensor, int]:
 def of_multi_head(args: tuple, kwargs: dict) -> tuple[Tensor, int]:
     """For `multi_head_attention_forward`, which takes (positions, samples, features)."""
     query, key, _, width, heads, packed, bias = args[:7]
-    if packed is None:
+    if kwargs.get("use_separate_proj_weight"):
         to_query, to_key = kwargs["q_proj_weight"], kwargs["k_proj_weight"]
     else:
         to_query, to_key, _ = packed.chunk(3)

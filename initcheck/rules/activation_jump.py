@@ -13,7 +13,7 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """The activations' std changes 10x from one layer to the next.
 
     ## What it checks
-    Each step along the main path, up or down (`activation_jump`).
+    Each step along the main path, up or down (`activation_jump`). Arithmetic on detached outputs is left out.
 
     ## Why it matters
     The layers after it work far from the scale that their weights were drawn for.
@@ -22,7 +22,7 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Redraw the layer's weights for its fan-in.
 
     ## When it is fine
-    These get a note: a scale that a later norm removes, unless it nears that norm's epsilon; pooling
+    These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
     and LSTM gates; a small head; a first layer or a norm that brings its input to unit size. One drop on a residual
     stream does not compound, and only warns.
     """
@@ -64,7 +64,8 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "a lookup sets a scale of its own"
     if (after := model.activation_after(position)) and after.sets_scale and after.std > 0.1:
         return "the sine after it sets the scale"
-    if model.scale_is_removed(position):
+    norm = model.next_norm[position] if model.normalized_at_once(position) else None
+    if model.scale_is_removed(position) or (norm and norm.signal > 0.2):
         return "a later norm removes the scale"
     if 0.1 < layer.std < 10 and (
         before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")

@@ -41,7 +41,7 @@ def norm_gain(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 yield Hit("note", (name,), f"{name} starts at size {size}, not 0", parameter.rms, at=position, kind=job)
         elif parameter.rms < _NEAR_ZERO:
             gate = model.ends_branch(position, past_activations=name in model.record.gates) or position in model.heads
-            if not gate and not _offset_from_one(layer):
+            if not gate and not _passes_more_than(parameter.rms, layer):
                 message = f"{name} has size {size} and ends no residual branch, so little gets past this norm"
                 yield Hit(
                     "fail",
@@ -56,6 +56,8 @@ def norm_gain(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             yield Hit("note", (name,), f"{name} starts at size {size}, not all 1", parameter.rms, at=position, kind=job)
 
 
-def _offset_from_one(layer: Layer) -> bool:
-    """Some norms store the gain minus 1. Their output is not small."""
+def _passes_more_than(gain: float, layer: Layer) -> bool:
+    """Some norms store the gain minus 1, and some add their input back."""
+    if layer.signal > max(3 * gain, _NEAR_ZERO / 10):
+        return True
     return layer.std > 2 * _NEAR_ZERO and (len(layer.parameters) == 1 or layer.signal > _NEAR_ZERO or layer.std > 0.9)

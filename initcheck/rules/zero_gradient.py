@@ -26,7 +26,7 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Restore the path, draw one of the zero factors at random, or freeze the parameter on purpose.
 
     ## When it is fine
-    Frozen parameters; experts or layers that this batch skipped; outputs that this loss does not read.
+    Frozen parameters; experts, layers or heads that this batch skipped; outputs that this loss does not read.
     """
     record, seen = model.record, model.record.opened
     trainable = [p for p in model.parameters.values() if p.trainable]
@@ -69,6 +69,9 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
         tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)
     )
     choosing = _choosing(model)
+    # With several heads, the loss may read only some for this batch, as a detector does its scales.
+    heads = tuple(p for p in model.heads if model.layers[p].parameters and model.layers[p].grad_norm)
+    read = model.upstream(heads) or model.live
     for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
@@ -104,7 +107,7 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
                 else f"nn.init.ones_({remedy.tensor(name)})"
             )
             yield Hit("fail", (name,), message, 0, 0, fix, position, "zero")
-        elif position in model.on_main and parameter.module not in modules:
+        elif position in model.on_main and position in read and parameter.module not in modules:
             yield Hit(
                 "fail",
                 (name,),
