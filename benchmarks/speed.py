@@ -71,6 +71,11 @@ MODELS = {
     "mobilenet_v2": lambda: vision("mobilenet_v2", 16),
     "regnet_y_400mf": lambda: vision("regnet_y_400mf", 24),
     "swin_t": lambda: vision("swin_t"),
+    # Many layers, each with little work.
+    "shufflenet_v2": lambda: vision("shufflenet_v2_x1_0", 40),
+    "efficientnet_v2_s": lambda: vision("efficientnet_v2_s", 6),
+    "resnet152": lambda: vision("resnet152", 2),
+    "densenet201": lambda: vision("densenet201"),
     # These have gates, so they take a second pass.
     "convnext_tiny": lambda: vision("convnext_tiny"),
     "vit_b_32": lambda: vision("vit_b_32", 8),

@@ -184,7 +184,7 @@ class Pass(NamedTuple):
 class Leak(NamedTuple):
     module: str
     how: Mixing
-    change: float  # of one sample's output when the others change, relative to its size
+    change: float | None  # of one sample's output when the others change, relative to its size; None if not measured
     certain: bool  # axis 0 is known to hold the samples
 
 

@@ -441,9 +441,10 @@ def test_a_table_that_biases_attention_is_not_hidden():
     [
         (lambda m, h: h * torch.zeros_like(h).scatter(1, m.side(h).topk(48).indices, 1), "warn"),
         (lambda m, h: h + m.side(h).detach(), "fail"),
+        (lambda m, h: h * m.side(h).detach().topk(1).values, "fail"),
         (lambda m, h: m.codes(m.side(h).argmax(1)), "fail"),  # a quantizer with no straight-through
     ],
-    ids=["picks", "detached", "only way"],
+    ids=["picks", "detached", "detached values", "only way"],
 )
 def test_a_branch_that_only_picks_indices_warns(through, severity):
     parts = {"first": mlp(2)[:-1], "side": mlp(1)[:1], "codes": nn.Embedding(64, 64), "head": nn.Linear(64, 10)}
@@ -466,12 +467,32 @@ def test_arithmetic_on_detached_proposals_is_no_signal():
     assert report.verdict == "pass"
 
 
-def test_a_head_that_this_batch_does_not_use_only_warns():
+@pytest.mark.parametrize(("names", "severity"), [(("0", "1"), "warn"), (("mean", "spread"), "fail")])
+def test_one_of_several_like_heads_may_get_no_gradient_for_a_batch(names, severity):
+    def forward(m, x):
+        hidden = m.body(x)
+        return [head(hidden) for head in m.heads.values()]
+
     def loss(outputs, targets):
         return F.cross_entropy(outputs[0], torch.arange(48) % 10) + 0 * outputs[1].sum()
 
-    model = Net(lambda m, x: (m.near(x := m.body(x)), m.far(x)), body=mlp()[:-1], near=mlp(1), far=mlp(1))
-    assert [(f.rule, f.severity) for f in check(model, loss=loss).findings] == [("zero-gradient", "warn")]
+    model = Net(forward, body=mlp()[:-1], heads=nn.ModuleDict({name: mlp(1) for name in names}))
+    assert [(f.rule, f.severity) for f in check(model, loss=loss).findings] == [("zero-gradient", severity)]
+
+
+def test_the_leak_test_is_skipped_for_a_model_that_returns_classes_in_eval_mode():
+    model = Net(lambda m, x: m.body(x) if m.training else m.body(x).argmax(1), body=badly_broadcast())
+    assert "sample-leak" in check(model).skipped
+
+
+def test_a_mask_after_the_exponential_counts():
+    def forward(m, x):
+        unit = F.normalize(m.q(x), dim=-1)
+        weights = (unit @ unit.mT * 10).exp() * (1 - torch.eye(40))
+        return m.head(x + weights / weights.sum(-1, keepdim=True) @ m.v(x)).mean(1)
+
+    model = Net(forward, q=nn.Linear(64, 64), v=nn.Linear(64, 64), head=nn.Linear(64, 10))
+    assert check(model, **SEQUENCES).verdict == "pass"
 
 
 @pytest.mark.parametrize(("scale", "fails"), [(0.015, False), (0.001, True)])

@@ -57,11 +57,15 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]
     def alone(tensor: Tensor) -> Tensor:
         return tensor[middle].expand_as(tensor).clone() if tensor.shape[:1] == (batch,) else tensor
 
-    together = _output(anatomy, task.copied_to(anatomy.device))
-    # Scores of every sample against every other, as in contrastive models, mix them on purpose.
-    if together.shape == (batch, batch) or together.shape[:1] != (batch,):
-        return None
-    apart = _output(anatomy, task.copied_to(anatomy.device).changed(alone))
+    module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", *_OFTEN_MEANT))
+    try:
+        together = _output(anatomy, task.copied_to(anatomy.device))
+        # Scores of every sample against every other, as in contrastive models, mix them on purpose.
+        if together.shape == (batch, batch) or together.shape[:1] != (batch,):
+            return None
+        apart = _output(anatomy, task.copied_to(anatomy.device).changed(alone))
+    except Exception:  # in eval mode a model may return classes, or need other inputs
+        return Leak(module, how, None, certain=False)
     change = ((together[middle] - apart[middle]).float().norm() / together[middle].float().norm()).item()
     rounding = torch.finfo(task.autocast or together.dtype).eps
     if not change > max(1e-3, 10 * rounding):
@@ -69,7 +73,6 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]
     # Axis 0 of a given batch may be time or a graph's nodes. It is not, if the model pools another axis away.
     first = task.inputs[0]
     pools_sequence = first.ndim > 1 + first.is_floating_point() and together.ndim == 2
-    module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", *_OFTEN_MEANT))
     return Leak(module, how, change, certain=how not in _OFTEN_MEANT and (task.batch_axis == 0 or pools_sequence))
 
 

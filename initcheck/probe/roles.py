@@ -87,9 +87,12 @@ def _matmul(call: Call, graph: Graph) -> Meaning:
         return _weighted(call, weight, Use("matrix", None, fan_in, fan_out, int(on_right == weight.is_contiguous())))
     if len(call.flowing) < 2:
         return Meaning()
-    for _, tag in call.operands:
+    for tensor, tag in call.operands:
         if tag.mark == "probabilities" and graph.focus:
             return _attending(graph.focus)
+        if tag.mark == "exponentials" and tensor.ndim > 1:  # the division may come after the values
+            weights = tensor.detach()
+            return _attending(attention.of_probabilities(weights / weights.sum(-1, keepdim=True)))
     return Meaning(mark="scores", linear=False)
 
 
@@ -133,12 +136,10 @@ def _softmax(call: Call, graph: Graph) -> Meaning:
 
 
 def _exponential(call: Call, graph: Graph) -> Meaning:
-    """Of attention scores, it is a softmax written out. Its division may come before or after the values."""
+    """Of attention scores, it is a softmax written out."""
     if call.operands[0][1].mark != "scores" or call.output.ndim < 3 or call.output.is_complex():
         return Meaning(linear=False, uses=_all_as("other", call))
-    weights = call.output.detach()
-    graph.focus = attention.of_probabilities(weights / weights.sum(-1, keepdim=True))
-    return Meaning(mark="probabilities", linear=False)
+    return Meaning(mark="exponentials", linear=False)
 
 
 def _lookup(call: Call, graph: Graph) -> Meaning:

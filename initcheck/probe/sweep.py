@@ -59,7 +59,8 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             sharded.release(anatomy)
             for hook in graph.hooks:
                 hook.remove()
-    seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, frozenset(tracer.choosers))
+    choosers = frozenset(tracer.choosers - tracer.detached)  # indices need no detach, so its values may count too
+    seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, choosers)
     seen, loss = sharded.pooled(anatomy, seen, loss)
     # One that no attribute holds was made inside forward, and is named by the module that used it.
     holders = [anatomy.holder(tensor) or user or "forward" for tensor, user in tracer.strangers.values()]

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from initcheck import progress
 from initcheck.probe import ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
-from initcheck.probe.graph import UNKNOWN, Graph, Tag
+from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag
 from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
@@ -59,6 +59,7 @@ class Tracer(TorchFunctionMode):
         self.strangers: dict[int, tuple[Tensor, str]] = {}
         self.losses: list[tuple[Call, int | None]] = []
         self.choosers: set[int] = set()
+        self.detached: set[int] = set()
         self.suspects: list[tuple[str, Mixing]] = []
 
     @contextmanager
@@ -165,6 +166,8 @@ class Tracer(TorchFunctionMode):
                     if tensor is not call.operands[0][0]:
                         graph.tag(tensor, Tag(parameters=source.parameters, bent=reworked))
             return
+        if op in ("detach", "data"):
+            self.detached.update(source.parents)
         if op in ops.SAME_VALUES or op in ops.SELECTIONS:
             tag = call.operands[0][1] if op in ops.SAME_VALUES else source._replace(parameters=())
             for tensor in outputs:
@@ -190,7 +193,7 @@ class Tracer(TorchFunctionMode):
         meaning = roles.meaning(call, graph) if output.numel() else Meaning()
         frame = self.stack[-1] if self.stack else None
         role = meaning.role
-        within_attention = source.mark in ("scores", "probabilities")
+        within_attention = source.mark in WITHIN_ATTENTION
         if frame and frame.formula and role in (*_POINTWISE, None) and call.op not in ops.NORMS:
             frame.inner.append((call.op, meaning))
             role = None
@@ -266,7 +269,7 @@ class Tracer(TorchFunctionMode):
             if node.module != frame.name or (node.role == "activation" and not only):
                 return
         elif leaf and (tag.parents or tag.from_input):
-            aside = tag.exact or tag.mark in ("scores", "probabilities")
+            aside = tag.exact or tag.mark in WITHIN_ATTENTION
             role, traits = _ASIDE if aside else _formula_role(frame, output)
             uses = [pair for _, meaning in frame.inner for pair in meaning.uses]
             names = tuple(dict.fromkeys(name for used, _ in uses for name in used.parameters))

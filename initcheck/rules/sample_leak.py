@@ -34,6 +34,8 @@ def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     time or a graph's nodes, and for a mean or a broadcast over the batch, this only warns.
     """
     if leak := model.record.leak:
+        if leak.change is None:
+            raise Skipped("in eval mode the model gave no output to compare")
         does, fix = _WAYS[leak.how]
         message = (
             f"{leak.module or 'the model'} {does}: a sample's output moves by {leak.change:.0%} when the others change"

@@ -49,6 +49,14 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
 
 
+def _read_for_this_batch(model: Structure) -> set[int]:
+    """Of several heads in one role, as a detector has for its scales, the loss may read only some."""
+    heads = {p: role_of(model.layers[p].module) for p in model.heads if model.layers[p].parameters}
+    busy = {role for p, role in heads.items() if model.layers[p].grad_norm}
+    read = tuple(p for p, role in heads.items() if model.layers[p].grad_norm or role not in busy)
+    return model.live if len(read) == len(heads) else model.upstream(read)
+
+
 def _choosing(model: Structure) -> set[int]:
     """Layers off the main path, and with no gradient, that lead to a ranking."""
     found, waiting = set(), list(model.seen.choosers)
@@ -69,9 +77,7 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
         tuple(p for p, layer in enumerate(model.layers) if layer.role == "dropout" and layer.rms == 0)
     )
     choosing = _choosing(model)
-    # With several heads, the loss may read only some for this batch, as a detector does its scales.
-    heads = tuple(p for p in model.heads if model.layers[p].parameters and model.layers[p].grad_norm)
-    read = model.upstream(heads) or model.live
+    read = _read_for_this_batch(model)
     for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
