@@ -170,3 +170,15 @@ def test_stored_specs_and_baselines_still_open(run_json):
     """These files never change: they stand for what users have committed."""
     stored = ROOT / "tests/stored"
     assert run_json(stored / "schema1.yaml", "--baseline", stored / "schema1.json")["verdict"] == "pass"
+
+
+def test_a_factory_may_build_a_sparse_parameter(write, run_json):
+    code = """
+        import torch
+        def build():
+            model = torch.nn.Linear(4, 3)
+            model.extra = torch.nn.Parameter(torch.eye(4).to_sparse(), requires_grad=False)
+            return model
+    """
+    write("net.py", code)
+    assert "extra" in [p["name"] for p in run_json("net.py:build", "--input", 4)["parameters"]]

@@ -7,7 +7,7 @@ from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
 from initcheck.probe import moments, sharded
 from initcheck.probe.divert import divert
-from initcheck.probe.tensors import is_sharded
+from initcheck.probe.tensors import dense_bytes, is_sharded
 from initcheck.probe.tracer import Tracer
 
 
@@ -15,13 +15,13 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     anatomy, hooks = tracer.anatomy, tracer.graph.hooks
     norms: dict[int, moments.Pending] = {}  # by the parameter's id
     on_cpu = anatomy.device.type == "cpu"
-    large = on_cpu and sum(p.numel() * p.itemsize for p in anatomy.parameters.values()) > memory.GIB
+    large = on_cpu and sum(map(dense_bytes, anatomy.parameters.values())) > memory.GIB
 
     def take(parameter: Tensor) -> None:
         if parameter.grad is not None:
             norms[id(parameter)] = moments.norm(moments.real(sharded.own_part(parameter, parameter.grad)))
             parameter.grad = None
-            memory.released(parameter.numel() * parameter.itemsize if large else 0)
+            memory.released(dense_bytes(parameter) if large else 0)
 
     progress.update("backward pass")
     try:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from initcheck.probe import gram, moments, onednn
 
-_WIDEST_FAST_KERNEL = 3  # oneDNN has no depthwise backward kernel past this width
-_WIDEST_MAP = 256  # it compiles a kernel as long as the map is wide
+Shortcut: TypeAlias = Callable[[Tensor, Tensor], moments.Pending]  # from a product's input and its output's gradient
+_WIDEST_FAST_KERNEL = 3  # past this width, autograd's depthwise gradient takes several times as long
+_WIDEST_MAP = 256  # on wider maps the forward convolution gains little
 _LARGE_MAP = 512  # places
 _LARGE_SAMPLE = 1 << 17  # values
 
@@ -24,10 +25,7 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
 
 
-def shortcut(
-    images: Tensor, weight: Tensor, window: Window, groups: int
-) -> Callable[[Tensor, Tensor], moments.Pending] | None:
-    """A function of the input and the output's gradient."""
+def shortcut(images: Tensor, weight: Tensor, window: Window, groups: int) -> Shortcut | None:
     if images.ndim != 4 or not images.numel() or any(len(pair) != 2 for pair in window):
         return None
     count, channels, height, width = images.shape

@@ -3,7 +3,6 @@
 Every activation's gradient still comes from autograd, so no other figure changes.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,10 +11,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from initcheck.probe import convolutions, gram, moments
+from initcheck.probe.convolutions import Shortcut
 from initcheck.probe.tensors import is_plainly_saved
 
 Node: TypeAlias = Any  # of an autograd graph
-Shortcut: TypeAlias = Callable[[Tensor, Tensor], moments.Pending]  # from a product's input and its output's gradient
 _CONVOLUTION = "ConvolutionBackward0"
 # The name under which a product saves its input, and the place of its weight.
 _OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}

@@ -57,6 +57,7 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]
     def alone(tensor: Tensor) -> Tensor:
         return tensor[middle].expand_as(tensor).clone() if tensor.shape[:1] == (batch,) else tensor
 
+    # Name a suspect that is seldom innocent, if there is one.
     module, how = min(suspects, key=lambda suspect: suspect[1] in ("reshape", *_OFTEN_MEANT))
     try:
         together = _output(anatomy, task.copied_to(anatomy.device))

@@ -137,9 +137,8 @@ def _softmax(call: Call, graph: Graph) -> Meaning:
 
 def _exponential(call: Call, graph: Graph) -> Meaning:
     """Of attention scores, it is a softmax written out."""
-    if call.operands[0][1].mark != "scores" or call.output.ndim < 3 or call.output.is_complex():
-        return Meaning(linear=False, uses=_all_as("other", call))
-    return Meaning(mark="exponentials", linear=False)
+    of_scores = call.operands[0][1].mark == "scores" and call.output.ndim > 2 and not call.output.is_complex()
+    return Meaning(mark="exponentials" if of_scores else None, linear=False, uses=_all_as("other", call))
 
 
 def _lookup(call: Call, graph: Graph) -> Meaning:

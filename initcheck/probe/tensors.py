@@ -29,6 +29,11 @@ def is_float(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
 
 
+def dense_bytes(tensor: Tensor) -> int:
+    """`nbytes`, which a sparse tensor refuses."""
+    return tensor.numel() * tensor.itemsize
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """A DTensor, known without importing the class."""
     return hasattr(tensor, "full_tensor")

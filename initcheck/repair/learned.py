@@ -13,11 +13,11 @@ from torch import Tensor
 from initcheck.probe.alignment import alignment
 from initcheck.probe.sharded import whole
 from initcheck.record import Parameter
+from initcheck.rules.weight_scale import LARGEST_GAIN
 from initcheck.structure import Structure
 
 _NATS = 10  # over a batch: more than luck with single labels gives
 _LEAD = 1.2  # nats a label, which takes four classes: a random function often tells two or three apart
-_LARGEST_GAIN = 5.0  # that a little training leaves
 _WRITES = 50  # an initializer writes a tensor a few times, and an optimizer once a step
 _ALIGNED, _UNRELATED = 6.0, 2.0  # standard errors
 _PAIRS = 12
@@ -61,7 +61,7 @@ def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[s
     new = set()
     for matrix in reversed(model.matrices):
         value = score(matrix)
-        if matrix.module in trained or not (matrix.gain > _LARGEST_GAIN if value is None else value < _UNRELATED):
+        if matrix.module in trained or not (matrix.gain > LARGEST_GAIN if value is None else value < _UNRELATED):
             break
         new.add(matrix.module)
     return new

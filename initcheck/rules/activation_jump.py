@@ -7,6 +7,8 @@ from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward,
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
+_USABLE = 0.2  # the signal after a norm whose epsilon damps it
+
 
 @rule(explains=SYMPTOMS)
 def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
@@ -65,7 +67,7 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
     if (after := model.activation_after(position)) and after.sets_scale and after.std > 0.1:
         return "the sine after it sets the scale"
     norm = model.next_norm[position] if model.normalized_at_once(position) else None
-    if model.scale_is_removed(position) or (norm and norm.signal > 0.2):
+    if model.scale_is_removed(position) or (norm and norm.signal > _USABLE):
         return "a later norm removes the scale"
     if 0.1 < layer.std < 10 and (
         before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")

@@ -10,7 +10,7 @@ from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure, role_of
 
-_LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
+LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
 _SMALLEST_GAIN = 0.03
 _AMONG_PEERS = 6.0
 _MANY = 6
@@ -44,10 +44,10 @@ def weight_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     flagged = {hit.where[0] for hit in hits}
     hits += [hit for hit in _among_peers(model) if hit.where[0] not in flagged]
     for table in model.fresh_tables:
-        if table.rms > _LARGEST_GAIN and table.use.direct:
+        if table.rms > LARGEST_GAIN and table.use.direct:
             message = f"{table.name} has std {number(table.std)}, where an embedding calls for 1 or less"
             fix = partial(remedy.redraw, model, table)
-            hits.append(Hit("warn", (table.name,), message, table.rms, _LARGEST_GAIN, fix, model.place(table), "large"))
+            hits.append(Hit("warn", (table.name,), message, table.rms, LARGEST_GAIN, fix, model.place(table), "large"))
     yield from sorted(hits, key=lambda hit: hit.at)
 
 
@@ -86,8 +86,8 @@ def _rescaled(model: Structure, matrix: Parameter) -> bool:
 def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     position, use = model.place(matrix), matrix.use
     low, high = (matrix.rms * math.sqrt(fan) for fan in sorted((use.fan_in, use.fan_out)))
-    if low > _LARGEST_GAIN:
-        kind, value, limit = "large", low, _LARGEST_GAIN
+    if low > LARGEST_GAIN:
+        kind, value, limit = "large", low, LARGEST_GAIN
     elif high < _SMALLEST_GAIN and not (
         position in model.heads or model.ends_branch(position) or model.is_gate(position)
     ):

@@ -10,7 +10,7 @@ from torch import nn
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError
 from initcheck.probe.anatomy import unwrapped
-from initcheck.probe.tensors import tensors_in
+from initcheck.probe.tensors import dense_bytes, tensors_in
 from initcheck.probe.watch import Watch
 from initcheck.spec import batch as batches
 from initcheck.spec import imports, layers, libraries, shard
@@ -73,7 +73,7 @@ def from_layers(source: Source, device: torch.device, batch: Any, watch: Watch, 
 def placed(model: nn.Module, device: torch.device, *, meta: bool, sharded: bool) -> nn.Module:
     if meta:
         if device.type == "cpu" and not sharded:
-            memory.require(sum(p.nbytes for p in model.parameters()), memory.available(), "the weights")
+            memory.require(sum(map(dense_bytes, model.parameters())), memory.available(), "the weights")
         return model.to_empty(device=device)
     return model if sharded or any(p.is_meta for p in model.parameters()) else model.to(device)
 
@@ -97,10 +97,10 @@ def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterato
         nonlocal total
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             return
-        if total + parameter.nbytes > _LARGE and parameter.is_floating_point():
+        if total + dense_bytes(parameter) > _LARGE and parameter.is_floating_point():
             parameter.data = parameter.data.to(device, dtype)
-        total += parameter.nbytes - counted.get((id(module), name), 0)
-        counted[id(module), name] = parameter.nbytes
+        total += dense_bytes(parameter) - counted.get((id(module), name), 0)
+        counted[id(module), name] = dense_bytes(parameter)
         progress.update("building the model,", f"{total / memory.GIB:.1f} GiB so far")
         if device.type == "cpu" and total > free / 2:  # some of the total may have been freed again
             memory.require(_LARGE / 2, memory.available(), "the remaining weights")
