@@ -97,7 +97,7 @@ def _case(model: nn.Module, seen: Build, inputs: Any, targets: Any, loss: Loss, 
     if step is None and loss is None and hasattr(inner, "configure_optimizers"):  # a Lightning module
         step = "training_step" if from_loader or targets is not None or "forward" not in _own_methods(inner) else None
     if from_loader:
-        with seeded(seed, torch.device("cpu")):
+        with seeded(seed):
             batch = data.first_batch(inputs)
         args, kwargs, found = data.split(batch, inner, wants_targets=step is None)
         targets = found if targets is None else targets

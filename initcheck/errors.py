@@ -29,6 +29,11 @@ def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, MemoryError) or any(sign in text for sign in _SHORTAGE):
         return out_of_memory(text.splitlines()[0])
+    if "device-side assert" in text:
+        return (
+            "a GPU kernel hit an assert, now or earlier in this process, and the GPU cannot be used again in it. "
+            "Most often a label or an index is out of range: a check on the CPU says which."
+        )
     if isinstance(error, ModuleNotFoundError) and error.name:
         package = error.name.partition(".")[0]
         if package in _OPTIONAL:

@@ -90,6 +90,21 @@ class Flat(nn.Module):
         return x
 
 
+class Flattening(nn.GRU):
+    """It moves its weights into one new buffer, as cuDNN has an RNN do on a GPU."""
+
+    def __init__(self):
+        super().__init__(32, 32, batch_first=True)
+        self.flat = False
+
+    def flatten_parameters(self):
+        if not getattr(self, "flat", True):
+            self.flat, weights = True, self._flat_weights
+            parts = torch.cat([w.detach().flatten() for w in weights]).split([w.numel() for w in weights])
+            for weight, part in zip(weights, parts, strict=True):
+                weight.data = part.view_as(weight)
+
+
 def small():
     return nn.Sequential(nn.Linear(32, 96), nn.Sigmoid(), nn.Linear(96, 3))
 

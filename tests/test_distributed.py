@@ -69,7 +69,7 @@ def spec_of(write, factory, shape="[6, 32]", init="[]", **model):
 def test_figures_match_the_unsharded_run(write, run_json):
     torch.save({"0.weight": torch.randn(96, 32)}, "first.pt")
     specs = [CONFIGS / "resnet.yaml", CONFIGS / "transformer.yaml", spec_of(write, "sharded_by_itself")]
-    specs += [spec_of(write, "Writing", setup="set_up")]
+    specs += [spec_of(write, "Writing", setup="set_up"), spec_of(write, "Flattening")]
     specs += [spec_of(write, "Awkward", args={"way": way}) for way in ("plain", "lazy", "reentrant", "recomputed")]
     specs += [spec_of(write, "loading", init="[{scheme: he}, {scheme: centred_bias, match: [2.bias]}]")]
     reports, codes = sharded_run(*specs, "--steps", 2)
@@ -141,7 +141,7 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
         model, inputs, targets = mlp(), torch.randn(64, 64), torch.randint(10, (64,))
         mine = dict(inputs=inputs.chunk(2)[rank], targets=targets.chunk(2)[rank])
         reports = dict(whole=check(model, inputs, targets=targets))
-        sharded = copy.deepcopy(model)
+        sharded, twin = copy.deepcopy(model), copy.deepcopy(model)
         mesh = dist.init_device_mesh("cpu", (2,))
         for part in (*sharded[::2], sharded):
             fully_shard(part, mesh=mesh)
@@ -152,6 +152,8 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
         reports["split"] = check(replicated, **mine)
         routed = Net(lambda m, x: m.experts[rank](x), experts=torch.nn.ModuleList([mlp(), mlp(2)]))
         reports["routed"] = check(torch.nn.parallel.DistributedDataParallel(routed), **mine)
+        twin[2].register_forward_pre_hook(lambda _, args: args[0] * (1 + rank * 1e-6))  # as a GPU's rounding differs
+        reports["one batch"] = check(torch.nn.parallel.DistributedDataParallel(twin), inputs, targets=targets)
         for trained in (sharded, replicated):
             trained(mine["inputs"]).sum().backward()
         json.dump({{name: report.to_dict() for name, report in reports.items()}}, open(f"reports{{rank}}.json", "w"))
@@ -165,5 +167,6 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
     assert reports == others
     assert_same_figures(reports["sharded"], reports["whole"])
     assert_same_figures(reports["replicated"], reports["whole"])
+    assert_same_figures(reports["one batch"], reports["whole"])
     assert all(parameter["grad_norm"] > 0 for parameter in reports["routed"]["parameters"])
     assert [(f["rule"], f["where"]) for f in reports["split"]["findings"][:1]] == [("replicas-differ", ["2.weight"])]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import Net, check, encoder, mlp
+from models import Net, assert_same_figures, check, encoder, mlp
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -190,3 +190,31 @@ def test_a_weight_that_is_viewed_with_more_axes_is_described(width):
     model = Net(forward, weight=nn.Parameter(torch.randn(2 * width, width) / width**0.5))
     (entry,) = check(model, torch.randn(8, 2 * width), loss="mse").to_dict()["parameters"]
     assert entry["std"] == pytest.approx(model.weight.std().item(), rel=1e-5)
+
+
+class Synchronized(torch.autograd.Function):
+    """The calls that SyncBatchNorm makes on GPUs."""
+
+    @staticmethod
+    def forward(context, x, gain, shift):
+        context.save_for_backward(x, gain, shift)
+        variance, mean = torch.var_mean(x, 0, correction=0)
+        return torch.batch_norm_elemt(x, gain, shift, mean, (variance + 1e-5).rsqrt(), 1e-5)
+
+    @staticmethod
+    def backward(context, gradient):
+        inputs = [tensor.detach().requires_grad_() for tensor in context.saved_tensors]
+        with torch.enable_grad():
+            return torch.autograd.grad(F.batch_norm(inputs[0], None, None, *inputs[1:], True), inputs, gradient)
+
+
+def test_a_synchronized_batch_norm_is_a_norm_with_a_gradient():
+    model, inputs = mlp(scale=0.05, norm=nn.BatchNorm1d), torch.randn(48, 64)
+    expected = check(model, inputs).to_dict()
+    for norm in model[1:-1:3]:
+        norm.forward = lambda x, norm=norm: Synchronized.apply(x, norm.weight, norm.bias)
+    with torch.library._scoped_library("aten", "IMPL") as kernels:
+        kernels.impl("batch_norm_elemt", lambda x, w, b, mean, scale, _: (x - mean) * scale * w + b, "CPU")
+        report = check(model, inputs).to_dict()
+    assert_same_figures(report, expected)
+    assert [f["rule"] for f in report["findings"]] == [f["rule"] for f in expected["findings"]]

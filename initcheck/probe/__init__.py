@@ -1,6 +1,7 @@
 """The only code that runs a model. `probe` turns a model and a task into a `Record`."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -8,38 +9,39 @@ import torch
 from torch import nn
 
 from initcheck.errors import InitcheckError, describe
-from initcheck.probe import inspection, sharded
+from initcheck.probe import filler, inspection, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
 from initcheck.probe.leak import confirm_leak
 from initcheck.probe.state import seeded
 from initcheck.probe.sweep import Sweep, sweep
 from initcheck.probe.task import Task
-from initcheck.probe.watch import unwritten
 from initcheck.probe.weights import describe_parameters
 from initcheck.record import Build, Loss, Pass, Record
 
 
 def probe(model: nn.Module, task: Task, build: Build) -> Record:
     anatomy = materialized(model, task)
-    build = replace(build, unfilled=tuple(name for name in build.unfilled if unwritten(anatomy.buffers[name])))
-    build = replace(build, broken_ties=build.broken_ties or inspection.broken_ties(anatomy))
+    blank = filler.shares({name: anatomy.buffers[name] for name in build.unfilled})
+    build = replace(build, unfilled=tuple(blank), broken_ties=build.broken_ties or inspection.broken_ties(anatomy))
+    may_index = any(not anatomy.buffers[name].is_floating_point() for name in blank)
     left: dict[str, float] = {}
 
     def note_unwritten() -> None:
-        buffers = dict(anatomy.model.named_buffers()) if build.unfilled else {}
-        left.update({name: unwritten(buffers[name]) for name in build.unfilled if name in buffers})
+        buffers = {name: buffer for name, buffer in anatomy.model.named_buffers() if name in blank} if blank else {}
+        left.update(dict.fromkeys(buffers, 0.0) | filler.shares(buffers))
 
     try:
-        first = sweep(anatomy, task, note_unwritten)
+        with filler.IndexGuard() if may_index and not anatomy.is_local_cpu else nullcontext():
+            first = sweep(anatomy, task, note_unwritten)
     except InitcheckError:
-        if not any(not anatomy.buffers[name].is_floating_point() for name in build.unfilled):
+        if not may_index:
             raise
         # Raw memory used as indices or as a mask crashes the pass: that is the finding.
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
-    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(anatomy, first, left)
+    unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(first, blank, left)
     look = partial(_look, anatomy, task)
     with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
         leak = confirm_leak(anatomy, task, first.suspects) if first.suspects and not unfilled else None
@@ -63,7 +65,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         leak=leak,
     )
     if anatomy.distributed:  # one record for all, so that every rank reaches the same verdict
-        return sharded.from_all(replace(record, ranks=sharded.compare_ranks(anatomy, parameters)))[0]
+        return sharded.from_all(anatomy, replace(record, ranks=sharded.compare_ranks(anatomy, parameters)))[0]
     return record
 
 
@@ -74,7 +76,7 @@ def materialized(model: nn.Module, task: Task) -> Anatomy:
         return anatomy
     modes = {module: module.training for module in anatomy.modules.values()}
     try:
-        with seeded(task.seed, anatomy.device), torch.no_grad():
+        with seeded(task.seed, *anatomy.devices), torch.no_grad():
             task.copied_to(anatomy.device).forward(anatomy.model.eval())
     except Exception as error:
         raise InitcheckError(f"the forward pass failed: {describe(error)}") from error
@@ -91,7 +93,7 @@ def _look(anatomy: Anatomy, task: Task) -> Pass:
     return sweep(anatomy, task).seen
 
 
-def _unfilled(anatomy: Anatomy, first: Sweep, left: dict[str, float]) -> dict[str, bool]:
+def _unfilled(first: Sweep, before: dict[str, float], left: dict[str, float]) -> dict[str, bool]:
     """Unwritten buffers, and whether the pass read them. Scratch space, written first, is left out."""
     layers = first.seen.layers
     first_broken = next((position for position, layer in enumerate(layers) if not layer.finite), None)
@@ -100,6 +102,6 @@ def _unfilled(anatomy: Anatomy, first: Sweep, left: dict[str, float]) -> dict[st
         read_at = first.buffers_read.get(name)
         if read_at is not None and first_broken is not None and read_at <= first_broken <= read_at + 1:
             found[name] = True
-        elif share >= unwritten(anatomy.buffers[name]):
+        elif share >= before[name]:
             found[name] = read_at is not None
     return found

@@ -50,6 +50,15 @@ class Anatomy:
             )
         return next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
 
+    @cached_property
+    def devices(self) -> tuple[torch.device, ...]:
+        """`device` first."""
+        return tuple(dict.fromkeys([self.device, *(parameter.device for parameter in self.parameters.values())]))
+
+    @property
+    def is_local_cpu(self) -> bool:
+        return all(device.type == "cpu" for device in self.devices) and not self.distributed
+
     def owner(self, name: str) -> nn.Module:
         return self.model.get_submodule(name.rpartition(".")[0])
 

@@ -14,8 +14,7 @@ from initcheck.probe.tracer import Tracer
 def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
     anatomy, hooks = tracer.anatomy, tracer.graph.hooks
     norms: dict[int, moments.Pending] = {}  # by the parameter's id
-    on_cpu = anatomy.device.type == "cpu"
-    large = on_cpu and sum(map(dense_bytes, anatomy.parameters.values())) > memory.GIB
+    large = anatomy.device.type == "cpu" and sum(map(dense_bytes, anatomy.parameters.values())) > memory.GIB
 
     def take(parameter: Tensor) -> None:
         if parameter.grad is not None:
@@ -25,7 +24,7 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
 
     progress.update("backward pass")
     try:
-        leaves = divert(objective, norms, hooks) if on_cpu and not anatomy.distributed else None
+        leaves = divert(objective, norms, hooks) if anatomy.is_local_cpu else None
         formed = {id(leaf) for leaf in leaves or anatomy.parameters.values()}
         for name, parameter in anatomy.parameters.items():
             if id(parameter) in formed and parameter.requires_grad and _is_taken_on_arrival(tracer, name):

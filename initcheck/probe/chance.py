@@ -49,7 +49,7 @@ def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     if not uneven or not 0 < rate < 1:
         return loss
     predicted = (output.float().sigmoid() if loss.kind == "bce_with_logits" else output).mean().item()
-    return _with_prior(loss, torch.tensor([1 - rate, rate]), torch.tensor([1 - predicted, predicted]))
+    return _with_prior(loss, *torch.tensor([[1 - rate, rate], [1 - predicted, predicted]], device="cpu"))
 
 
 def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, task: Task) -> Loss:
@@ -64,7 +64,7 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
         if options.get("weight") is None and loss.value is not None and loss.value >= 0:
             loss = loss._replace(lead=_entropy(counts / counts.sum()) - loss.value)
     if task.class_prior:
-        prior = torch.tensor(task.class_prior) / sum(task.class_prior)
+        prior = torch.tensor(task.class_prior, device="cpu") / sum(task.class_prior)
     elif counts is None:
         return loss
     else:

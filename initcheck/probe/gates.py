@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.moments import stays_on_device
 from initcheck.record import Parameter, Pass
 from initcheck.schemes.draws import write
 
@@ -38,7 +39,7 @@ def gates_opened(
                 opened.append(gate)
                 closed.remove(gate)
                 values = anatomy.parameters[gate.name].data
-                write(values, _nudged(gate).to(values.device, non_blocking=values.device.type == "cuda"))
+                write(values, _nudged(gate).to(values.device, non_blocking=stays_on_device(values)))
             seen = look()
         yield seen, tuple(gate.name for gate in opened)
     finally:
@@ -65,6 +66,6 @@ def _may_block(gate: Parameter, seen: Pass) -> bool:
 
 def _nudged(gate: Parameter) -> torch.Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(gate.name.encode()))
-    signs = torch.randint(2, gate.shape, generator=generator, dtype=torch.float32) * 2 - 1
+    signs = torch.randint(2, gate.shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
     fan_in = gate.size // gate.shape[0] if gate.use.job == "hidden" else gate.use.fan_in
     return signs * _OPEN / math.sqrt(fan_in or 1)

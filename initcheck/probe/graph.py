@@ -15,7 +15,7 @@ from initcheck.record import Layer, Role, Traits
 
 Mark = Literal["scores", "exponentials", "probabilities", "root"]
 WITHIN_ATTENTION = ("scores", "exponentials", "probabilities")
-_CHANNELS_FIRST = ops.CONVOLUTIONS | {"batch_norm", "group_norm", "instance_norm"}
+_CHANNELS_FIRST = ops.CONVOLUTIONS | {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm"}
 _CHANNELS_LAST = ops.LOOKUPS | ops.RECURRENT | ops.MATMULS | {"linear"}
 
 
@@ -84,10 +84,7 @@ class Graph:
             reading = self.nodes[source.parents[0]].reading
         else:
             reading = self.meter.read(name, tensor, values, axis)
-            if tensor.requires_grad:
-                hook = self._gradient_holder(tensor).register_hook(partial(self.meter.read_gradient, reading))
-                if tensor.is_leaf:  # any other hook goes with the graph
-                    self.hooks.append(hook)
+            self.await_gradient(tensor, reading)
         units = values.shape[axis] if values.ndim > 1 else 1
         node = Node(
             name, module, op, role, source, parameters, tuple(tensor.shape), units, tensor.dtype, reading, traits
@@ -98,6 +95,13 @@ class Graph:
             self.tag(tensor, Tag((len(self.nodes),), source.from_input, True))
         self.nodes.append(node)
         return node
+
+    def await_gradient(self, tensor: Tensor, reading: Reading) -> None:
+        if tensor.requires_grad:
+            reading.awaits_gradient = True
+            hook = self._gradient_holder(tensor).register_hook(partial(self.meter.read_gradient, reading))
+            if tensor.is_leaf:  # any other hook goes with the graph
+                self.hooks.append(hook)
 
     def freeze(self) -> tuple[Layer, ...]:
         nodes, readings = self.nodes, [node.reading for node in self.nodes]

@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 
 
 def quick_half_products(anatomy: Anatomy, autocast: torch.dtype | None) -> AbstractContextManager:
-    if anatomy.device.type != "cpu" or anatomy.distributed:
+    if not anatomy.is_local_cpu:
         return nullcontext()
     sizes = [(autocast or p.dtype, p.numel()) for p in anatomy.parameters.values()]
     slow = any(sum(size for kind, size in sizes if kind == dtype) > _WORTH_IT and not _native(dtype) for dtype in _HALF)

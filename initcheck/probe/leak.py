@@ -5,6 +5,7 @@ axis of the batch's size.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from initcheck.probe import ops
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.roles import Call
-from initcheck.probe.state import preserved, seeded
+from initcheck.probe.state import running
 from initcheck.probe.task import Task, main_output, select
 from initcheck.record import Leak, Mixing
 
@@ -78,9 +79,8 @@ def confirm_leak(anatomy: Anatomy, task: Task, suspects: list[tuple[str, Mixing]
 
 
 def _output(anatomy: Anatomy, task: Task) -> Tensor:
-    modules = list(anatomy.modules.values())
-    with preserved(modules, train=False), seeded(task.seed, anatomy.device):
-        for module in modules:
+    with running(anatomy, replace(task, train=False)):
+        for module in anatomy.modules.values():
             module.training = False
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 module.forward = nn.Identity().forward  # type: ignore[method-assign]

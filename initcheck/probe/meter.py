@@ -29,6 +29,7 @@ class Reading:
     name: str
     grid: samples.Sample
     mean_and_std: moments.Pending = (np.nan, np.nan)
+    awaits_gradient: bool = False
     grad_norm: moments.Pending | None = None
     grad_values: samples.Sample | None = None
 

@@ -1,7 +1,7 @@
 """Exact means, stds and norms of tensors of any size, scale and dtype.
 
 Float32 sums are fast, but overflow, underflow, and cancel when the mean dwarfs the std. So they are
-tried first and checked; float64 takes over where they cannot be trusted. On CUDA that check would
+tried first and checked; float64 takes over where they cannot be trusted. On a GPU that check would
 wait for the device, so float64 is used at once and the results stay there until `fetch`.
 """
 
@@ -33,8 +33,13 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def stays_on_device(tensor: Tensor) -> bool:
+    """Apple's GPUs have no float64, so they take the CPU's way."""
+    return not (tensor.is_cpu or tensor.is_mps)
+
+
 def mean_and_std(tensor: Tensor) -> Pending:
-    if tensor.is_cuda:
+    if stays_on_device(tensor):
         return in_float64(_flat(tensor))
     total = squares = 0.0
     for rows in _float32_rows(tensor, CHUNK):
@@ -45,7 +50,7 @@ def mean_and_std(tensor: Tensor) -> Pending:
 
 def norm(tensor: Tensor) -> Pending:
     """The L2 norm, as the first of a pair so that `fetch` serves both."""
-    if tensor.is_cuda:
+    if stays_on_device(tensor):
         parts = [vector_norm(chunk, dtype=torch.float64) for chunk in _flat(tensor).split(_DEVICE_CHUNK)]
         return (parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))).expand(2)
     chunks = _float32_rows(tensor, _DEVICE_CHUNK if tensor.dtype == torch.float32 else CHUNK)
@@ -62,7 +67,7 @@ def from_squares(squares: float, tensor: Tensor) -> Pair:
 
 
 def _row_norms(rows: Tensor) -> list[Pending]:
-    if rows.is_cuda:
+    if stays_on_device(rows):
         return list(vector_norm(rows, dim=1, dtype=torch.float64)[:, None].expand(-1, 2))
     lengths = vector_norm(rows.float(), dim=1).tolist()
     return [(x, 0.0) if in_range(x * x, rows.shape[1]) else norm(rows[index]) for index, x in enumerate(lengths)]
@@ -94,7 +99,7 @@ def careful(tensor: Tensor) -> Pair:
     flat = _flat(tensor)
     low, high = (bound.item() for bound in torch.aminmax(flat))
     if not (math.isfinite(low) and math.isfinite(high)):
-        return low + high, math.nan
+        return (low if math.isfinite(high) else high), math.nan  # NaN only if there is one
     if low == high:
         return low, 0.0
     mean, std = in_float64(flat.cpu() if flat.is_mps else flat).tolist()
@@ -104,15 +109,21 @@ def careful(tensor: Tensor) -> Pair:
 def in_float64(flat: Tensor) -> Tensor:
     """Mean and std, left on the device. Shifting by one of the values avoids cancellation."""
     count = flat.numel()
-    if count <= (_DEVICE_CHUNK if flat.is_cuda else _ONE_ROW):  # fewer calls, but more work for each value
-        return torch.stack(torch.std_mean(flat.double(), correction=int(count > 1))[::-1])
+    if count <= (_ONE_ROW if flat.is_cpu else _DEVICE_CHUNK):  # fewer calls, but more work for each value
+        std, mean = torch.std_mean(flat.double(), correction=int(count > 1))
+        return _unless_overflowed(mean, std, flat)
     shift = flat[:1].double()
     sums = shift.new_zeros(2)
-    for chunk in flat.split(_DEVICE_CHUNK if flat.is_cuda else CHUNK):
+    for chunk in flat.split(CHUNK if flat.is_cpu else _DEVICE_CHUNK):
         shifted = chunk - shift
         sums += torch.stack([shifted.sum(), shifted.dot(shifted)])
     variance = (sums[1] - sums[0] ** 2 / count).clamp_min(0) / max(count - 1, 1)
-    return torch.stack([sums[0] / count + shift[0], variance.sqrt()])
+    return _unless_overflowed(sums[0] / count + shift[0], variance.sqrt(), flat)
+
+
+def _unless_overflowed(mean: Tensor, std: Tensor, flat: Tensor) -> Tensor:
+    """Sums turn Inf into NaN, which would send the user looking for the wrong fault."""
+    return torch.stack([vector_norm(flat, math.inf).where(mean.isnan(), mean), std])
 
 
 def fetch(pending: Sequence[Pending]) -> list[Pair]:

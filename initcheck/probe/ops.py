@@ -36,8 +36,12 @@ PRODUCTS = _names("mul rmul div truediv true_divide")
 MATMULS = _names("matmul rmatmul mm bmm addmm baddbmm einsum tensordot grouped_mm")
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 LOOKUPS = _names("embedding embedding_bag")
+INDEXING = LOOKUPS | _names(
+    "getitem setitem gather take_along_dim index_select index_add index_copy index_fill index_put scatter "
+    "scatter_add scatter_reduce one_hot cross_entropy nll_loss"
+)
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-NORMS = _names("batch_norm layer_norm group_norm instance_norm rms_norm normalize")
+NORMS = _names("batch_norm batch_norm_elemt layer_norm group_norm instance_norm rms_norm normalize")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 REDUCTIONS = _names("mean sum amax max")
 ROOTS = _names("sqrt rsqrt std norm linalg_norm linalg_vector_norm")

@@ -174,6 +174,8 @@ def _norm(call: Call, graph: Graph) -> Meaning:
     uses = [(tag, Use(job)) for (_, tag), job in zip(call.learned, ("gain", "shift"), strict=False)]  # type: ignore[arg-type]
     if call.op == "batch_norm" and not call.argument(5, "training"):
         return Meaning("gain", uses=uses)  # running statistics rescale by a constant
+    if call.op == "batch_norm_elemt":  # SyncBatchNorm's last step
+        return Meaning("norm", Traits(epsilon=call.argument(5, "eps"), over_batch=True), uses)
     epsilon = call.kwargs.get("eps") or torch.finfo(torch.float32).eps
     epsilon = epsilon**2 if call.op == "normalize" else epsilon
     if call.op == "batch_norm":

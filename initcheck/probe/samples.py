@@ -21,11 +21,15 @@ Sample: TypeAlias = np.ndarray | Tensor
 
 def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    return tensor.take(_on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis))
+    return _take(tensor, _on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis))
 
 
 def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
-    return tensor.take(_on_device(tensor.device, scattered_places, tensor.numel(), size))
+    return _take(tensor, _on_device(tensor.device, scattered_places, tensor.numel(), size))
+
+
+def _take(tensor: Tensor, places: Tensor) -> Tensor:
+    return tensor.reshape(-1)[places] if tensor.is_mps else tensor.take(places)  # which MPS does not have
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

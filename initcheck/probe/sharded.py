@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from initcheck.probe import moments, samples
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.tensors import is_sharded
 from initcheck.record import Layer, Loss, Parameter, Pass, Ranks
@@ -30,7 +31,7 @@ def average_replicated_gradients(anatomy: Anatomy) -> None:
     if not anatomy.distributed:
         return
     replicas = {name: p for name, p in anatomy.parameters.items() if not is_sharded(p)}
-    reached = set().union(*from_all({name for name, p in replicas.items() if p.grad is not None}))
+    reached = set().union(*from_all(anatomy, {name for name, p in replicas.items() if p.grad is not None}))
     for name in sorted(reached):  # one rank's batch may reach a weight that another's does not
         parameter = replicas[name]
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -43,7 +44,9 @@ def joined_norms(anatomy: Anatomy, own: dict[str, float]) -> dict[str, float]:
     if not anatomy.distributed:
         return own
     parts: dict[str, dict[tuple[int, ...], float]] = defaultdict(dict)
-    for found in from_all([(name, _shard_index(anatomy.parameters[name]), norm) for name, norm in own.items()]):
+    for found in from_all(
+        anatomy, [(name, _shard_index(anatomy.parameters[name]), norm) for name, norm in own.items()]
+    ):
         for name, index, norm in found:
             parts[name][index] = norm
     return {name: math.hypot(*shards.values()) for name, shards in parts.items()}
@@ -57,9 +60,10 @@ def release(anatomy: Anatomy) -> None:
                 module.reshard()
 
 
-def from_all(value: Any) -> list[Any]:
+def from_all(anatomy: Anatomy, value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    with torch.accelerator.device_index(anatomy.device.index):  # NCCL sends objects through the current device
+        dist.all_gather_object(values, value)
     return values
 
 
@@ -67,15 +71,21 @@ def pooled(anatomy: Anatomy, seen: Pass, loss: Loss) -> tuple[Pass, Loss]:
     """The figures of all the ranks' batches taken as one, and the same on every rank."""
     if not anatomy.distributed:
         return seen, loss
-    passes, losses = zip(*from_all((seen, loss)), strict=True)
+    passes, losses = zip(*from_all(anatomy, (seen, loss)), strict=True)
     first = passes[0]
     names = [[layer.name for layer in each.layers] for each in passes]
-    one_batch = len({repr([(layer.mean, layer.std) for layer in each.layers]) for each in passes}) == 1
-    if one_batch or names.count(names[0]) < len(names):
+    if len(set(map(_batch_print, passes))) == 1 or names.count(names[0]) < len(names):
         return first, losses[0]
     layers = tuple(map(_pooled_layer, zip(*(each.layers for each in passes), strict=True)))
     value = None if loss.value is None else sum(each.value for each in losses) / len(losses)
     return first._replace(layers=layers), losses[0]._replace(value=value)
+
+
+def _batch_print(seen: Pass) -> str:
+    """From the layers where the batch enters. Further on, a GPU's rounding differs from rank to rank."""
+    layers = seen.layers
+    first = [layer for layer in layers if layer.from_input and not any(layers[p].from_input for p in layer.parents)]
+    return repr([(layer.mean, layer.std) for layer in first or layers])
 
 
 def _pooled_layer(parts: tuple[Layer, ...]) -> Layer:
@@ -92,8 +102,8 @@ def _pooled_layer(parts: tuple[Layer, ...]) -> Layer:
 
 def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
     """Shards should differ between ranks, and replicas should not."""
-    prints = from_all({name: _fingerprint(own_part(p, p)) for name, p in anatomy.parameters.items()})
-    places = from_all({name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
+    prints = from_all(anatomy, _fingerprints(anatomy))
+    places = from_all(anatomy, {name: _shard_index(tensor) for name, tensor in anatomy.parameters.items()})
     twins, split = [], []
     for name, parameter in parameters.items():
         held = {(place[name], found[name]) for place, found in zip(places, prints, strict=True) if found[name]}
@@ -109,11 +119,12 @@ def compare_ranks(anatomy: Anatomy, parameters: dict[str, Parameter]) -> Ranks:
     return Ranks(len(prints), tuple(twins), tuple(split))
 
 
-def _fingerprint(tensor: Tensor) -> str:
-    values = tensor.flatten()
-    if not len(values) or not values.isfinite().all():
-        return ""
-    return repr((values[:16].tolist(), values.sum(dtype=torch.float32).item()))
+def _fingerprints(anatomy: Anatomy) -> dict[str, bytes]:
+    """The first values and the sum of this rank's part of each parameter. Empty where it has no finite ones."""
+    parts = (moments.real(own_part(p, p)).flatten() for p in anatomy.parameters.values())
+    taken = samples.arrays([torch.cat([part[:16].float(), part.sum(dtype=torch.float32)[None]]) for part in parts])
+    prints = (values.tobytes() if len(values) > 1 and math.isfinite(values[-1]) else b"" for values in taken)
+    return dict(zip(anatomy.parameters, prints, strict=True))
 
 
 def _shard_index(tensor: Any) -> tuple[int, ...]:

@@ -10,26 +10,47 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.task import Task
+
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds Python, NumPy and torch on the CPU and this device, and puts their states back after."""
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    on_device = accelerator.get_rng_state(device) if accelerator else None
-    try:
+def running(anatomy: Anatomy, task: Task) -> Iterator["Undo"]:
+    """For a pass that is seeded, and leaves no trace."""
+    modules = list(anatomy.modules.values())
+    with _preserved(modules, train=task.train) as undo, seeded(task.seed, *anatomy.devices), ExitStack() as stack:
+        if not anatomy.is_local_cpu and any(isinstance(m, nn.RNNBase) and not m.training for m in modules):
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
+        yield undo
+
+
+@contextmanager
+def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
+    """Seeds Python, NumPy and torch on the CPU and these devices, of which the first becomes the current one."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if accelerator:  # torch.manual_seed would also reseed devices that are not ours
-            accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed devices that are not ours
+        for device in reversed(devices):
+            if device.type != "cpu":
+                accelerator = torch.get_device_module(device)
+                stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
+                stack.enter_context(torch.accelerator.device_index(device.index))
+                accelerator.manual_seed(seed)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if accelerator:
-            accelerator.set_rng_state(on_device, device)
+
+
+def accelerator_in_use() -> list[torch.device]:
+    """The current GPU, if the process has started one. Starting it takes seconds, and some of its memory."""
+    if (kind := torch.accelerator.current_accelerator()) is None:
+        return []
+    module = torch.get_device_module(kind)
+    started = getattr(module, "is_initialized", module.is_available)()
+    return [torch.device(kind.type, torch.accelerator.current_device_index())] if started else []
 
 
 class Undo:
@@ -64,7 +85,7 @@ class Undo:
 
 
 @contextmanager
-def preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
+def _preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
     """Restores attributes, modes, buffers and gradients. `modules` starts with the root."""
     undo, root = Undo(), modules[0]
     was_training = root.training

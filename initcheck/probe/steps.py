@@ -12,7 +12,7 @@ from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.probe import moments, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.half import quick_half_products
-from initcheck.probe.state import preserved, seeded
+from initcheck.probe.state import running
 from initcheck.probe.task import Task
 from initcheck.record import Step
 
@@ -23,7 +23,7 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
         raise InitcheckError("steps need a trainable parameter, and the model has none")
     steps: list[Step] = []
     device = anatomy.device
-    with preserved(list(anatomy.modules.values()), train=task.train) as undo, seeded(task.seed, device):
+    with running(anatomy, task) as undo:
         for parameter in anatomy.parameters.values():
             undo.keep_values(parameter)
         # As in mixed-precision training, half-precision weights are updated through float32 copies.
@@ -47,7 +47,7 @@ def take_steps(anatomy: Anatomy, task: Task, count: int, settings: Mapping[str, 
             steps.append(Step(loss.item(), grad_norms, _norms(anatomy, trainable)))
             if not math.isfinite(steps[-1].loss + sum(grad_norms.values())):
                 break
-    return tuple(sharded.from_all(steps)[0] if anatomy.distributed else steps)
+    return tuple(sharded.from_all(anatomy, steps)[0] if anatomy.distributed else steps)
 
 
 def _update(optimizer: torch.optim.Optimizer, masters: Mapping[Any, Tensor]) -> None:

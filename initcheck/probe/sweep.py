@@ -15,7 +15,7 @@ from initcheck.probe.chance import describe_loss
 from initcheck.probe.graph import Graph, Tag
 from initcheck.probe.half import quick_half_products
 from initcheck.probe.meter import Meter
-from initcheck.probe.state import preserved, seeded
+from initcheck.probe.state import running
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import floats_in, tensors_in
 from initcheck.probe.tracer import Tracer
@@ -40,7 +40,7 @@ def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None
 
 def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[], None] | None) -> Sweep:
     graph, device = Graph(meter), anatomy.device
-    with preserved(list(anatomy.modules.values()), train=task.train) as undo, seeded(task.seed, device):
+    with running(anatomy, task) as undo:
         task = task.copied_to(device)
         tracer = Tracer(anatomy, graph, undo)
         try:
@@ -99,4 +99,13 @@ def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
             own = "" if weight is None else f", weight {list(weight.shape)}"
             place = f"layer {frame.name}" if frame.name else "the model"
             stage = f"{place} ({type(frame.module).__name__}{own}), given {shapes},"
-        raise InitcheckError(f"{stage} failed: {describe(error)}") from error
+        raise InitcheckError(f"{stage} failed: {describe(error)}{_left_behind(tracer)}") from error
+
+
+def _left_behind(tracer: Tracer) -> str:
+    for tensor, _ in tracer.strangers.values():
+        if tensor.device not in tracer.anatomy.devices and (holder := tracer.anatomy.holder(tensor)):
+            return (
+                f"\n{holder} is not registered, so it stayed on {tensor.device}: see `explain unregistered-parameter`."
+            )
+    return ""

@@ -63,7 +63,8 @@ class Task:
 
     def copied_to(self, device: torch.device) -> "Task":
         """With tensors of its own, since a model may write into its inputs."""
-        return self.changed(lambda t: t.detach().to(device, copy=True))
+        args, kwargs = _copied((self.args, self.kwargs), device)
+        return replace(self, args=args, kwargs=kwargs, targets=_copied(self.targets, device))
 
     def precision(self, device: torch.device) -> AbstractContextManager:
         return torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
@@ -104,7 +105,7 @@ class Task:
                 prior = torch.tensor(self.class_prior or 0.5, device=output.device)
                 targets = (torch.special.ndtr(targets) < prior).to(output.dtype)
         elif self.targets.squeeze().shape == output.squeeze().shape:
-            targets = self.targets.reshape(output.shape).to(output.dtype)
+            targets = self.targets.reshape(output.shape).to(output)
         else:
             raise _misfit(self.targets, output)
         return (F.mse_loss if self.loss == "mse" else F.binary_cross_entropy_with_logits)(output, targets)
@@ -122,7 +123,7 @@ class Task:
             raise InitcheckError(f"class_prior has {len(self.class_prior)} classes and the output {classes}")
         scores = scores.reshape(-1, classes)
         if targets is None:
-            odds = torch.tensor(self.class_prior).float() if self.class_prior else torch.ones(classes)
+            odds = torch.tensor(self.class_prior or [1] * classes, dtype=torch.float32, device="cpu")
             targets = torch.multinomial(odds, len(scores), True, generator=self._generator())
         elif targets.is_floating_point() and targets.shape == output.shape:
             targets = targets.movedim(self._find_class_axis(output), -1).reshape(-1, classes)
@@ -147,7 +148,13 @@ class Task:
         return torch.Generator().manual_seed(self.seed + 0x7A26E7)
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self._generator()).to(like.device)
+        return torch.randn(like.shape, generator=self._generator(), device="cpu").to(like.device)
+
+
+def _copied(values: Any, device: torch.device) -> Any:
+    """Where the caller has moved some tensors, the others are on the CPU on purpose, as an RNN's lengths are."""
+    moves = all(tensor.is_cpu for tensor in tensors_in(values))
+    return map_tensors(lambda tensor: tensor.detach().to(device if moves else tensor.device, copy=True), values)
 
 
 def select(result: Any, key: str | int) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.nn.utils.rnn import PackedSequence
 
 _LEAVES = {int, float, bool, str, type(None)}
 
@@ -47,6 +48,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value` with every tensor changed."""
     if isinstance(value, Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # its lengths must stay on the CPU
+        return PackedSequence(change(value.data), value.batch_sizes, *map_tensors(change, value[2:]))
     if isinstance(value, tuple | list):
         parts = [map_tensors(change, part) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

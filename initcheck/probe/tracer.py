@@ -64,7 +64,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Use it within `preserved`, which puts back the attributes that it drops."""
+        """Use it within `running`, which puts back the attributes that it drops."""
         tables = []
         try:
             for name, module in self.anatomy.modules.items():
@@ -265,6 +265,8 @@ class Tracer(TorchFunctionMode):
             return
         if tag.exact and tag.parents[0] >= frame.first_node:
             node = graph.nodes[tag.parents[0]]
+            if not node.reading.awaits_gradient:  # within a custom autograd function it had none yet
+                graph.await_gradient(output, node.reading)
             only = len(graph.nodes) == frame.first_node + 1
             if node.module != frame.name or (node.role == "activation" and not only):
                 return
@@ -274,6 +276,8 @@ class Tracer(TorchFunctionMode):
             uses = [pair for _, meaning in frame.inner for pair in meaning.uses]
             names = tuple(dict.fromkeys(name for used, _ in uses for name in used.parameters))
             node = graph.add(output, tag, module=frame.name, op="output", role=role, parameters=names, traits=traits)
+            if role == "sum":
+                node.pending |= next((meaning.pending for _, meaning in frame.inner if meaning.pending), {})
             for name in names:
                 self.uses[name] = self.uses[name]._replace(layer=len(graph.nodes) - 1)
         else:
@@ -327,8 +331,7 @@ def _formula_role(frame: Frame, output: Tensor) -> tuple[Role, Traits]:
     if "pool" in found and output.numel() < frame.inputs[0][0].numel():
         return "pool", Traits()
     if "sum" in found:
-        fixed = [meaning.pending["fixed_term"].item() for meaning in meanings if meaning.pending]
-        return "sum", Traits(fixed_term=fixed[0] if fixed else None)
+        return "sum", Traits()
     if "activation" in found:
         traits = next(meaning.traits for meaning in meanings if meaning.role == "activation")
         self_gated = any(op in ops.PRODUCTS and not meaning.linear for op, meaning in frame.inner)

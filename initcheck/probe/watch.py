@@ -14,15 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from initcheck.probe import moments
+from initcheck.probe import filler
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.pretrained import is_marked_loaded
-from initcheck.probe.sharded import whole
 from initcheck.record import Build
 
 _NOT_THE_USERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib")}, str(Path(__file__).parents[1]), "<")
 _EMPTIES = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
-_UNWRITTEN_BYTE = 255
 
 
 class Watch(TorchFunctionMode):
@@ -56,7 +54,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _EMPTIES and result.dtype == torch.bool and result.ndim:
-            result.view(torch.uint8).fill_(_UNWRITTEN_BYTE)  # PyTorch's own filler, True, is a valid value
+            result.view(torch.uint8).fill_(filler.BYTE)  # PyTorch's own filler, True, is a valid value
         elif func is Tensor.copy_ and isinstance(result, nn.Parameter) and _loading_from_file(args[1]):
             self.note_loaded(result)
         return result
@@ -91,7 +89,7 @@ class Watch(TorchFunctionMode):
                     groups[token].setdefault(id(parameter), f"{prefix}.{name}".lstrip("."))
         return Build(
             watched=True,
-            unfilled=tuple(name for name, buffer in anatomy.buffers.items() if unwritten(buffer)),
+            unfilled=tuple(filler.shares(anatomy.buffers)),
             broken_ties=tuple(tuple(names.values()) for names in groups.values() if len(names) > 1),
             loaded=self.loaded(anatomy),
             origins={name: self.origins[module] for name, module in anatomy.modules.items() if module in self.origins},
@@ -103,19 +101,3 @@ def _loading_from_file(source: Any) -> bool:
     if sys._getframe(2).f_code.co_name != "_load_from_state_dict":
         return False
     return type(source) is Tensor and source.layout == torch.strided and not source.untyped_storage().resizable()
-
-
-def unwritten(tensor: Tensor) -> float:
-    """The share of values that still hold the filler."""
-    if nn.parameter.is_lazy(tensor) or not tensor.numel() or tensor.layout != torch.strided or tensor.is_meta:
-        return 0.0
-    values = moments.real(whole(tensor))
-    if values.is_floating_point():
-        marked = values.isnan()
-    elif values.dtype == torch.bool:
-        marked = values.view(torch.uint8) == _UNWRITTEN_BYTE
-    elif values.dtype in (torch.int32, torch.int64):  # in smaller types the maximum is an ordinary value
-        marked = values == torch.iinfo(values.dtype).max
-    else:
-        return 0.0
-    return marked.count_nonzero().item() / values.numel()

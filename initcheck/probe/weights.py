@@ -116,7 +116,7 @@ def _large_figures(anatomy: Anatomy, rows: Mapping[str, _Rows]) -> tuple[dict[st
             pairs.append(pair)
         else:
             values = _values(anatomy, name)
-            later = values.is_cuda and math.isfinite(row.total)
+            later = moments.stays_on_device(values) and math.isfinite(row.total)
             pairs.append(moments.mean_and_std(values) if later else moments.careful(values))
         if row.stands_out:
             peaks[name] = _values(anatomy, name)[row.longest].abs().max()
@@ -129,7 +129,7 @@ def _reduce_rows(values: Tensor) -> Tensor:
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     if rows.dtype == torch.float32 and rows.numel() <= moments.CHUNK:
         return torch.stack([rows.sum(1), torch.linalg.vector_norm(rows, dim=1)])
-    step = max(1, moments.CHUNK * (32 if rows.is_cuda else 1) // rows.shape[1])
+    step = max(1, moments.CHUNK * (1 if rows.is_cpu else 32) // rows.shape[1])
     result = rows.new_empty(2, len(rows), dtype=torch.float32)
     # One buffer serves all chunks: a fresh one for each would scatter the heap.
     wide = None if rows.dtype == torch.float32 else torch.empty_like(rows[:step], dtype=torch.float32)

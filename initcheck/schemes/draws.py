@@ -116,7 +116,7 @@ def sparse(w: torch.Tensor, fan_in: float, density: float = 0.1, gain: float = 1
     """Every unit keeps the same number of inputs, and the scale counts only those."""
     inputs = w[0].numel()
     live = max(1, round(density * inputs))
-    kept = torch.rand(len(w), inputs).argsort(1).argsort(1) < live
+    kept = torch.rand(len(w), inputs, device=w.device).argsort(1).argsort(1) < live
     w.normal_(0, gain / math.sqrt(fan_in * live / inputs)).mul_(kept.view(w.shape))
 
 

@@ -42,8 +42,9 @@ def _fitting(values: int, tokens: bool) -> int:
 
 def drawn_inputs(spec: Spec) -> tuple[tuple, dict[str, Any]]:
     size, generator = batch_size(spec), torch.Generator().manual_seed(spec.seed + 0xBA7C4)
-    args = (_draw(spec.input, size, spec, generator),) if spec.input else ()
-    return args, {name: _draw(tensor, size, spec, generator) for name, tensor in spec.inputs.items()}
+    with torch.device("cpu"):  # whatever the default: every device gets the same batch
+        args = (_draw(spec.input, size, spec, generator),) if spec.input else ()
+        return args, {name: _draw(tensor, size, spec, generator) for name, tensor in spec.inputs.items()}
 
 
 def _draw(tensor: InputSpec, size: int, spec: Spec, generator: torch.Generator) -> Any:
@@ -83,7 +84,7 @@ def read_batch(source: Source) -> Any:
     size = spec.batch or (_fitting(first[0].numel(), not first.is_floating_point()) if data_set else count)
     if spec.batch_axis or size >= count:
         return batch
-    rows = torch.randperm(count)[:size]  # the first rows of a sorted file would be one class
+    rows = torch.randperm(count, device="cpu")[:size]  # the first rows of a sorted file would be one class
     return map_tensors(lambda t: t[rows] if t.shape[:1] == (count,) else t, batch)
 
 
@@ -94,7 +95,7 @@ def split_batch(source: Source, batch: Any, model: nn.Module) -> tuple[tuple, di
     return data.split(batch, model, wants_targets=not own_loss, inputs=spec.data.inputs, targets=spec.data.targets)
 
 
-def make_task(source: Source, model: nn.Module, batch: Any) -> Task:
+def make_task(source: Source, model: nn.Module, batch: Any, device: torch.device) -> Task:
     spec = source.spec
     args, kwargs = drawn_inputs(spec) if batch is None else ((), {})
     targets = None
@@ -117,6 +118,7 @@ def make_task(source: Source, model: nn.Module, batch: Any) -> Task:
     if loss := spec.loss:
         function = imports.resolve(loss.name, source) if loss.name and ":" in loss.name else loss.name
         function = function() if isinstance(function, type) else function
+        function = function.to(device) if isinstance(function, nn.Module) else function
         step = None
         if loss.step:
             step = imports.resolve(loss.step, source) if ":" in loss.step else method_step(model, loss.step)

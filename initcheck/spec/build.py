@@ -16,7 +16,7 @@ from initcheck.errors import InitcheckError, describe, nearest
 from initcheck.examine import Case
 from initcheck.probe import materialized
 from initcheck.probe.anatomy import Anatomy
-from initcheck.probe.state import seeded
+from initcheck.probe.state import accelerator_in_use, seeded
 from initcheck.probe.watch import Watch
 from initcheck.record import Build
 from initcheck.schemes.apply import apply_rules
@@ -26,6 +26,8 @@ from initcheck.spec.batch import about_the_batch
 from initcheck.spec.checkpoint import load_checkpoint
 from initcheck.spec.load import Source
 from initcheck.spec.spread import CannotSpread, Spread
+
+_CPU = torch.device("cpu")
 
 
 class Built(NamedTuple):
@@ -38,10 +40,10 @@ def find_device(name: str) -> torch.device:
         device = torch.device(name)
     except RuntimeError as error:
         raise InitcheckError(f"unknown device {name!r}. Use cpu, cuda, cuda:N or mps.") from error
-    if device.type not in ("cpu", "cuda", "mps"):
+    if device.type not in ("cpu", "cuda", "mps", getattr(torch.accelerator.current_accelerator(), "type", None)):
         raise InitcheckError(f"unsupported device {name!r}. Use cpu, cuda, cuda:N or mps.")
     if device.type == "cpu":
-        return torch.device("cpu")
+        return _CPU
     count = torch.get_device_module(device).device_count()
     if (device.index or 0) >= count:
         raise InitcheckError(f"device {name} is not available: PyTorch finds {count or 'no'} {device.type} GPU here")
@@ -56,10 +58,21 @@ def build(source: Source, device: torch.device, *, sharded: bool = False, needs_
         if shard.is_first():
             print("The factory does not let its weights be spread, so each rank builds them whole.", file=sys.stderr)
         gc.collect()
+    with suppress(construct.NeedsOneDevice):
+        return _build(source, device, sharded, None, needs_inputs, _CPU if sharded else device)
+    gc.collect()
     return _build(source, device, sharded, None, needs_inputs)
 
 
-def _build(source: Source, device: torch.device, sharded: bool, spread: Spread | None, needs_inputs: bool) -> Built:
+def _build(
+    source: Source,
+    device: torch.device,
+    sharded: bool,
+    spread: Spread | None,
+    needs_inputs: bool,
+    host: torch.device = _CPU,
+) -> Built:
+    """`host` takes a large model's weights while its constructor runs."""
     spec, watch = source.spec, Watch()
     # peft copies and reworks the layers that it adapts, which it cannot do to shards.
     shards_last = sharded and spec.model.lora is not None and not (spec.model.layers or spec.model.meta)
@@ -72,16 +85,22 @@ def _build(source: Source, device: torch.device, sharded: bool, spread: Spread |
             if spec.model.layers:
                 model = construct.from_layers(source, device, batch, watch, sharded)
             else:
-                model = construct.from_code(source, torch.device("cpu") if sharded else device)
+                model = construct.from_code(source, host)
                 if sharded and not shards_last:
                     shard_now(model)
-                model = construct.placed(model, device, meta=spec.model.meta, sharded=sharded)
+                if spec.model.meta:
+                    construct.allocate(model, device, sharded=sharded)
+                elif not (sharded or all(p.is_cpu for p in model.parameters())):
+                    construct.move(model, device)
         with ExitStack() as stack:
             if sharded and spec.model.setup and not shards_last:
                 stack.enter_context(shard.drawing_apart(model, spec.seed, device))
                 if not spec.model.meta:  # with it, training too would lose a write to part of a shard
                     stack.enter_context(gathered.GatheredOnUse(gathered.PARTS))
             _set_up(model, spec.model.setup)
+        if not sharded and (spec.model.setup or not spec.model.layers):  # only now: every device gets the same draw
+            with _stage(f"moving the model to {device}"):
+                construct.move(model, device)
         if spec.model.checkpoint:
             progress.update("loading the checkpoint")
             for tensor in load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh):
@@ -95,7 +114,7 @@ def _build(source: Source, device: torch.device, sharded: bool, spread: Spread |
     _freeze(model, spec.model.freeze)
     source = _completed(source, model, batch, needs_inputs)
     with about_the_batch(source):
-        task = batches.make_task(source, model, batch)
+        task = batches.make_task(source, model, batch, device)
     with gathered.GatheredOnUse() if sharded else nullcontext():
         anatomy = materialized(model, task)
     apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded(anatomy))
@@ -108,7 +127,7 @@ def _build(source: Source, device: torch.device, sharded: bool, spread: Spread |
 def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
     """Builds a model from a function, so that memory which nothing wrote is found for certain."""
     watch = Watch()
-    with seeded(seed, torch.device("cpu")), watch.watching(), _stage("building the model"):
+    with seeded(seed, *accelerator_in_use()), watch.watching(), _stage("building the model"):
         model = construct.as_model(factory(), getattr(factory, "__name__", "the function"))
     return model, watch.summary(Anatomy(model))
 

@@ -20,6 +20,10 @@ from initcheck.spec.load import Source
 _LARGE = memory.GIB
 
 
+class NeedsOneDevice(InitcheckError):
+    """A constructor failed after some of its weights had left the CPU, and may work if none does."""
+
+
 def from_code(source: Source, host: torch.device) -> nn.Module:
     spec, dtype = source.spec, _dtype(source)
     with torch.device("meta") if spec.model.meta else _placed_as_built(host, dtype):
@@ -70,12 +74,15 @@ def from_layers(source: Source, device: torch.device, batch: Any, watch: Watch, 
     return model
 
 
-def placed(model: nn.Module, device: torch.device, *, meta: bool, sharded: bool) -> nn.Module:
-    if meta:
-        if device.type == "cpu" and not sharded:
-            memory.require(sum(map(dense_bytes, model.parameters())), memory.available(), "the weights")
-        return model.to_empty(device=device)
-    return model if sharded or any(p.is_meta for p in model.parameters()) else model.to(device)
+def allocate(model: nn.Module, device: torch.device, *, sharded: bool) -> None:
+    if device.type == "cpu" and not sharded:
+        memory.require(sum(map(dense_bytes, model.parameters())), memory.available(), "the weights")
+    model.to_empty(device=device)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    if not any(p.is_meta for p in model.parameters()):  # the probe says what to do about those
+        model.to(device)
 
 
 def as_model(made: Any, maker: str) -> nn.Module:
@@ -90,14 +97,15 @@ def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterato
 
     Smaller models are built in float32 on the CPU, and so have the same weights on every device.
     """
-    total, free = 0, memory.available()
+    total, free, moved = 0, memory.available(), False
     counted: dict[tuple[int, str], int] = {}
 
     def place(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal total
+        nonlocal total, moved
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             return
         if total + dense_bytes(parameter) > _LARGE and parameter.is_floating_point():
+            moved |= parameter.device != device
             parameter.data = parameter.data.to(device, dtype)
         total += dense_bytes(parameter) - counted.get((id(module), name), 0)
         counted[id(module), name] = dense_bytes(parameter)
@@ -108,6 +116,10 @@ def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterato
     handle = nn.modules.module.register_module_parameter_registration_hook(place)
     try:
         yield
+    except Exception as error:
+        if moved and "out of memory" not in str(error):
+            raise NeedsOneDevice(str(error)) from error
+        raise
     finally:
         handle.remove()
 

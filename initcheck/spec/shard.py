@@ -69,6 +69,8 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
     for module in layer.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # FSDP needs the same gradient in dense form
+        elif isinstance(module, nn.RNNBase):  # cuDNN would move the weights to memory that FSDP never fills again
+            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
     with gathered.adapted(layer, fit):
         fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
 
