@@ -1,9 +1,10 @@
 """What the probe saw, as frozen plain data."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -167,6 +168,7 @@ class Loss(NamedTuple):
     scores: int | None = None  # the layer that the loss reads
     prior: tuple[float, ...] | None = None  # class frequencies, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
+    term: "Loss | None" = None  # of a custom loss: the classification term that is farthest above its chance
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
 
 
@@ -179,6 +181,7 @@ class Pass(NamedTuple):
     grad_norms: Mapping[str, float]
     went_back: bool
     choosers: frozenset[int] = frozenset()  # layers whose output is ranked, as by topk or argmax
+    in_step: frozenset[str] = frozenset()  # learned tokens whose rows all get the same gradient
 
 
 class Leak(NamedTuple):
@@ -226,6 +229,19 @@ class Stored(NamedTuple):
     activation: str | None = None
 
 
+Named = TypeVar("Named", Layer, Stored)
+
+
+def by_call(layers: Iterable[Named]) -> dict[tuple[str, int], Named]:
+    """By name and count, since a module may run more than once."""
+    calls: Counter[str] = Counter()
+    found = {}
+    for layer in layers:
+        calls[layer.name] += 1
+        found[layer.name, calls[layer.name]] = layer
+    return found
+
+
 class Baseline(NamedTuple):
     file: str
     parameters: tuple[Stored, ...]
@@ -235,7 +251,7 @@ class Baseline(NamedTuple):
 @dataclass(frozen=True)
 class Record:
     start: Pass  # at the untouched start
-    opened: Pass  # with the gates nudged open; `start` itself when there are none
+    opened: Pass  # the same layers with the gates nudged open; `start` itself when there are none
     parameters: Mapping[str, Parameter]
     loss: Loss
     batch: int

@@ -28,8 +28,7 @@ class Path(NamedTuple):
 class Structure:
     def __init__(self, record: Record) -> None:
         self.record, self.parameters = record, record.parameters
-        same_route = len(record.opened.layers) == len(record.start.layers)
-        self.seen = record.opened if same_route else record.start
+        self.seen = record.opened
         self.layers = layers = self.seen.layers
         self.end = len(layers)  # stands for the loss
         self.live = self.upstream(self.seen.sinks)
@@ -58,8 +57,7 @@ class Structure:
         chains: list[list[int]] = []
         arriving: dict[int, int] = {}  # layer: the earliest chain that leads to it
         for position in sorted(self.live):
-            layer = self.layers[position]
-            if not layer.from_input:
+            if not self.layers[position].from_input or position in self.nudged:
                 continue
             if (number := arriving.get(position)) is None:
                 number = len(chains)
@@ -69,25 +67,41 @@ class Structure:
             arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
         calls = Counter(name for position in self.live for name in self.layers[position].parameters)
 
-        def own_output(chain: list[int]) -> bool:
+        def is_own(chain: list[int]) -> bool:
             own = Counter(name for position in chain for name in self.layers[position].parameters)
-            return self.onward[chain[-1]] == self.end and all(calls[name] == count for name, count in own.items())
+            return all(calls[name] == count for name, count in own.items())
 
+        kept = {number: chain for number, chain in enumerate(chains) if chain}
+        outputs = {number for number, chain in kept.items() if self.onward[chain[-1]] == self.end}
+        main = {n for n, chain in kept.items() if self._starts_at_input(chain[0]) or (n in outputs and is_own(chain))}
+        main -= {number for number in main if self.onward[kept[number][-1]] in self.nudged}
+        if not any(self.layers[position].role in MIXING for number in main for position in kept[number]):
+            main |= outputs  # one network, run on several views of one input
         return [
-            Path(
-                tuple(chain),
-                main=self._starts_at_input(chain[0]) or own_output(chain),
-                plain=all(len(self.feeding(position)) < 2 for position in chain),
-            )
-            for chain in chains
-            if chain
+            Path(tuple(chain), number in main, plain=all(len(self.feeding(position)) < 2 for position in chain))
+            for number, chain in kept.items()
         ]
 
     def steps(self, path: Path) -> Iterator[tuple[int, int]]:
         """Each layer of a path after the one before it, from the fork where the path begins."""
         first = path.layers[0]
-        fork = [] if self._starts_at_input(first) else self.feeding(first)[-1:]
-        return pairwise((*fork, *path.layers))
+        forks = [] if self._starts_at_input(first) else [p for p in self.feeding(first) if p not in self.nudged]
+        return pairwise((*forks[-1:], *path.layers))
+
+    @cached_property
+    def nudged(self) -> set[int]:
+        """Weights that start at zero while the signal goes round them, and what is made of their output alone.
+
+        A flow's couplings end so. They are on no path, since the probe chose their size when it opened them.
+        """
+        gates, found = set(self.record.gates), set()
+        for position, layer in enumerate(self.layers) if gates else ():
+            if layer.role in MIXING:
+                if not gates.isdisjoint(layer.parameters) and self._is_bypassed(position):
+                    found.add(position)
+            elif (parents := self.feeding(position)) and found.issuperset(parents):
+                found.add(position)
+        return found
 
     @cached_property
     def junctions(self) -> set[int]:
@@ -190,6 +204,14 @@ class Structure:
         owner = self.layers[at if self.layers[at].parameters else position]
         return owner.module or (owner.parameters[0] if owner.parameters else owner.name)
 
+    def largest_term(self, position: int) -> int:
+        """Back through sums, to the layer that gives this one most of its size."""
+        while self.layers[position].role in ("sum", "other") and (parents := self.feeding(position)):
+            if self.layers[position].parameters or not (parents := list(filter(self.matrix_at, parents))):
+                break
+            position = max(parents, key=lambda parent: self.layers[parent].rms)
+        return position
+
     def matrix_at(self, position: int) -> Parameter | None:
         """The nearest weight matrix at or before this layer."""
         while True:
@@ -252,6 +274,16 @@ class Structure:
     def _any_pretrained(self) -> bool:
         return any(parameter.pretrained for parameter in self.parameters.values())
 
+    def _is_bypassed(self, position: int) -> bool:
+        """Before any gate was opened, the input still reached the first weights that read this layer."""
+        reached = {position}
+        for later in range(position + 1, self.end):
+            if not reached.isdisjoint(self.layers[later].parents):
+                if self.layers[later].role in MIXING:
+                    return any(self.record.start.layers[parent].signal > 0 for parent in self.feeding(later))
+                reached.add(later)
+        return False
+
     def _adjusted(self, position: int) -> bool:
         children = self.children[position]
         return len(children) == 1 and children[0] != self.end and self.layers[children[0]].role == "adjust"
@@ -265,7 +297,9 @@ class Structure:
         """For each layer, the first that every route from it to the loss passes through."""
         onward = [self.end] * (self.end + 1)
         for position in sorted(self.live, reverse=True):
-            meeting, *others = self.children[position]
+            meeting, *others = children = self.children[position]
+            if others and all(c != self.end and self.layers[c].traits.activation == "sin" for c in children):
+                others = []  # a sine and a cosine of the same values are one step
             for other in others:
                 while meeting != other:
                     meeting, other = (onward[meeting], other) if meeting < other else (meeting, onward[other])

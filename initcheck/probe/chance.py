@@ -1,11 +1,12 @@
 """The loss of a model that knows nothing, worked out from the loss function that the pass called."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from initcheck.probe import ops
+from initcheck.probe import ops, samples
 from initcheck.probe.roles import Call
 from initcheck.probe.task import Task
 from initcheck.record import Loss
@@ -20,15 +21,28 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
     value = objective.item()
     drawn = task.targets is None and (isinstance(task.loss, str) or not task.real)
     loss = Loss("custom", value, drawn=drawn)
-    for call, scores in calls:
-        # Chance is known only when the whole loss is one standard function, averaged.
-        if call.kwargs.get("reduction", "mean") == "mean" and _same(call.output.item(), value):
-            loss = _with_chance(loss._replace(kind=ops.LOSSES[call.op], scores=scores), call, task)
+    # Chance is known only for a standard function, averaged.
+    averaged = [(call, scores) for call, scores in calls if call.kwargs.get("reduction", "mean") == "mean"]
+    values = map(float, samples.arrays([call.output.detach() for call, _ in averaged]))
+    terms = [
+        (Loss(ops.LOSSES[call.op], part, drawn=drawn, scores=scores), call)
+        for (call, scores), part in zip(averaged, values, strict=True)
+    ]
+    if whole := [term for term in terms if _same(term[0].value, value)]:
+        loss = _with_chance(*whole[-1], task)
+    elif classifying := [term for term in terms if term[0].kind != "mse" and term[1].output.requires_grad]:
+        worst = max(classifying, key=lambda term: (term[0].value or 0) / math.log(_classes(term[1])))
+        loss = loss._replace(term=_with_chance(*worst, replace(task, class_prior=None)))
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
 
 
-def _same(first: float, second: float) -> bool:
-    return first == second or (math.isnan(first) and math.isnan(second))
+def _classes(call: Call) -> int:
+    scores = call.argument(0, "input")
+    return 2 if ops.LOSSES[call.op].startswith("bce") else max(2, scores.shape[min(1, scores.ndim - 1)])
+
+
+def _same(first: float | None, second: float) -> bool:
+    return first == second or (math.isnan(first or 0) and math.isnan(second))
 
 
 def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:

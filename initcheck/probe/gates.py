@@ -13,7 +13,7 @@ import torch
 
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.moments import stays_on_device
-from initcheck.record import Parameter, Pass
+from initcheck.record import Parameter, Pass, by_call
 from initcheck.schemes.draws import write
 
 _NEAR_ZERO = 1e-2
@@ -41,10 +41,19 @@ def gates_opened(
                 values = anatomy.parameters[gate.name].data
                 write(values, _nudged(gate).to(values.device, non_blocking=stays_on_device(values)))
             seen = look()
-        yield seen, tuple(gate.name for gate in opened)
+        yield _on_route_of(start, seen), tuple(gate.name for gate in opened)
     finally:
         for gate in opened:  # each was one constant, so no copy is needed
             anatomy.parameters[gate.name].data.fill_(gate.mean)
+
+
+def _on_route_of(start: Pass, opened: Pass) -> Pass:
+    """Open gates may send the data another way, as to other experts. Each layer of the start keeps its place."""
+    if opened is start:
+        return start
+    again = by_call(opened.layers)
+    layers = [again.get(call, layer)._replace(parents=layer.parents) for call, layer in by_call(start.layers).items()]
+    return start._replace(layers=tuple(layers), grad_norms=opened.grad_norms, in_step=opened.in_step)
 
 
 def _is_closed(parameter: Parameter, start: Pass) -> bool:

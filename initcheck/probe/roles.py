@@ -226,7 +226,7 @@ def _follows_weight(call: Call, graph: Graph) -> bool:
 
 
 def _sine(call: Call, graph: Graph) -> Meaning:
-    """An activation after a weight layer; elsewhere part of a position code."""
+    """An activation after a weight layer, and a cosine is one too; elsewhere part of a position code."""
     source = call.operands[0][1]
     if len(source.parents) == 1 and graph.nodes[source.parents[0]].role in ("weight", "adjust"):
         return Meaning("activation", Traits("sin", epsilon=1.0))
@@ -280,7 +280,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     (ops.DROPOUTS, _dropout),
     (ops.REDUCTIONS, _reduction),
     (ops.ROOTS | {"pow"}, _root),
-    ({"sin"}, _sine),
+    ({"sin", "cos"}, _sine),
     ({"clamp", "clamp_min", "clip"}, _clamp),
     (ops.SUMS, _sum),
     (ops.PRODUCTS, _product),

@@ -18,6 +18,7 @@ from initcheck.probe.meter import Meter
 from initcheck.probe.state import running
 from initcheck.probe.task import Task
 from initcheck.probe.tensors import floats_in, tensors_in
+from initcheck.probe.tokens import TokenGradients
 from initcheck.probe.tracer import Tracer
 from initcheck.record import Loss, Mixing, Pass, Use
 
@@ -53,6 +54,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             sinks = tracer.tag_of(objective).parents
             loss = describe_loss(task, objective, tracer.losses)
             tracer.losses.clear()
+            tokens = TokenGradients(tracer)
             with quick_half_products(anatomy, task.autocast):
                 grad_norms = gradient_norms(tracer, objective) if objective.requires_grad else {}
         finally:
@@ -60,7 +62,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             for hook in graph.hooks:
                 hook.remove()
     choosers = frozenset(tracer.choosers - tracer.detached)  # indices need no detach, so its values may count too
-    seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, choosers)
+    seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, choosers, tokens.in_step())
     seen, loss = sharded.pooled(anatomy, seen, loss)
     # One that no attribute holds was made inside forward, and is named by the module that used it.
     holders = [anatomy.holder(tensor) or user or "forward" for tensor, user in tracer.strangers.values()]

@@ -100,7 +100,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         rate = min(shares[1], 1 - 1e-6) if model.record.loss.kind.startswith("bce") else shares
         yield from ((p.name, {"scheme": "class_prior", "prior": rate}) for p in inside if p.use.job == "bias")
     elif cause.rule == "initial-loss" and (position := model.record.loss.scores) is not None:
-        head = model.matrix_at(position)
+        head = model.matrix_at(model.largest_term(position))
         if head and head.use.direct and 0 < (size := model.layers[position].rms) < math.inf:
             yield head.name, _normal(head.rms * min(0.5, 0.5 / size))
             yield from ((p.name, {"scheme": "zeros"}) for p in inside if p.use.job == "bias")

@@ -101,7 +101,7 @@ def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         start, weights = origin.get(parents[0], (parents[0], 0))
         origin[position] = (start, weights + (layer.role == "weight"))
-        last = position in model.heads or model.ends_branch(position)
+        last = position in model.heads or position in model.nudged or model.ends_branch(position)
         if layer.role == "weight" and weights >= 2 and not last and not model.is_pretrained(position):
             change = factor(ratio(layer.std, model.layers[start].std))
             if math.inf > change > (worst[0] if worst else limits.activation_drift):

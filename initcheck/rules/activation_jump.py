@@ -1,7 +1,8 @@
+import math
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import MIXING
+from initcheck.record import MIXING, Layer
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
 from initcheck.settings import Thresholds
@@ -25,15 +26,15 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
-    and LSTM gates; a small head; a first layer or a norm that brings its input to unit size. One drop on a residual
-    stream does not compound, and only warns.
+    and LSTM gates; a small head; a lookup; a first layer or a norm that brings its input to unit size; a rise that ends
+    below 0.1. One drop on a residual stream does not compound, and only warns.
     """
     needs_forward(model)
     for path in model.main_paths:
         for source, position in model.steps(path):
             before, layer = model.layers[source], model.layers[position]
             change = ratio(layer.std, before.std)
-            if not factor(change) > limits.activation_jump or (layer.sets_scale and 0.1 < layer.std < 10):
+            if not factor(change) > limits.activation_jump or _is_normalized(layer):
                 continue
             message = (
                 f"the std {times(change, 'rises', 'falls')} at {layer.label}, "
@@ -54,6 +55,12 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             )
 
 
+def _is_normalized(layer: Layer) -> bool:
+    """To unit std, or to unit length as for a cosine."""
+    unit_length = not layer.parameters and 0.5 < layer.rms * math.sqrt(layer.units) < 2
+    return layer.sets_scale and (0.1 < layer.std < 10 or unit_length)
+
+
 def _excuse(model: Structure, source: int, position: int, change: float, limits: Thresholds) -> str | None:
     before, layer = model.layers[source], model.layers[position]
     if change < 1 and layer.damps and layer.std > 0:
@@ -62,13 +69,15 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
     if position in model.junctions and layer.std < 10:
         return "another input joins there"
-    if layer.role == "embedding":
+    if layer.role == "embedding" or (layer.std > 0 and source not in layer.parents and _reads_lookups(model, position)):
         return "a lookup sets a scale of its own"
     if (after := model.activation_after(position)) and after.sets_scale and after.std > 0.1:
         return "the sine after it sets the scale"
     norm = model.next_norm[position] if model.normalized_at_once(position) else None
     if model.scale_is_removed(position) or (norm and norm.signal > _USABLE):
         return "a later norm removes the scale"
+    if change > 1 and layer.std <= 0.1:
+        return "it is still small"
     if 0.1 < layer.std < 10 and (
         before.role in ("input", "embedding", "pool") or layer.role not in ("weight", "activation")
     ):
@@ -82,3 +91,8 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
     if model.is_pretrained(position):
         return "the weights are pretrained"
     return None
+
+
+def _reads_lookups(model: Structure, position: int) -> bool:
+    sources = [model.matrix_at(parent) for parent in model.feeding(position)]
+    return all(source and source.use.job == "embedding" for source in sources)

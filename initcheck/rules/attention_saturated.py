@@ -38,7 +38,7 @@ def attention_saturated(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             fix = "scores = q @ k.mT / q.shape[-1] ** 0.5  # with Xavier weights for q and k"
             yield Hit(
                 "fail" if widespread else "warn",
-                (layer.module or model.blame(position),),
+                (layer.module or model.blame(min(layer.parents, default=position)),),
                 message,
                 focus,
                 limit,

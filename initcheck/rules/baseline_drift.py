@@ -1,9 +1,7 @@
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
-from initcheck.record import Layer, Parameter, Stored
+from initcheck.record import Layer, Parameter, Stored, by_call
 from initcheck.rules.base import Hit, factor, number, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
@@ -12,7 +10,6 @@ _EVIDENCE = 5.5  # standard errors: under 1% false alarms for a model of 10,000 
 _ROUNDING = 0.01
 _STRAY = 10  # stds
 _FEWEST = 8  # values, to tell a random tensor's distribution
-Named = TypeVar("Named", Stored, Layer)
 
 
 @rule(needs="baseline")
@@ -87,20 +84,11 @@ def _student(freedom: int) -> float:
     return math.sqrt(freedom * math.expm1(_EVIDENCE**2 / max(freedom - 0.5, 0.5))) if freedom else 0.0
 
 
-def _by_call(layers: Iterable[Named]) -> dict[tuple[str, int], Named]:
-    calls: Counter[str] = Counter()
-    found = {}
-    for layer in layers:
-        calls[layer.name] += 1
-        found[layer.name, calls[layer.name]] = layer
-    return found
-
-
 def _layers_moved(model: Structure, stored: tuple[Stored, ...]) -> Iterator[Hit]:
     """Chance compounds over depth, so each layer is compared with those that feed it."""
-    layers, before = model.record.start.layers, _by_call(stored)
+    layers, before = model.record.start.layers, by_call(stored)
     moved: list[float | None] = []  # the log of each layer's change in size
-    for key, layer in _by_call(layers).items():
+    for key, layer in by_call(layers).items():
         then = before.get(key)
         size = math.hypot(then.mean, then.std) if then else 0
         moved.append(math.log(layer.rms / size) if size > 0 and 0 < layer.rms < math.inf else None)

@@ -35,7 +35,9 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             f"which adds {number(loss.prior_gap)} to the loss"
         )
         values = [round(math.log(max(share, 1e-6)), 2) for share in loss.prior]
-        if loss.kind.startswith("bce"):
+        if f"{head}.bias" not in model.parameters:
+            fix = "add a bias to the output, and start it at the log of each class's frequency"
+        elif loss.kind.startswith("bce"):
             fix = f"nn.init.constant_({remedy.tensor(f'{head}.bias')}, {values[1] - values[0]:.2f})"
         else:
             logs = f"torch.tensor({values})" if len(values) <= 10 else "class_frequencies.log()"

@@ -1,6 +1,7 @@
 import math
 from collections.abc import Iterator
 
+from initcheck.record import Loss
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, number, ratio, rule
 from initcheck.settings import Thresholds
@@ -16,7 +17,8 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
-    the error's root. Where chance is unknown it is skipped: give `loss.expected`.
+    the error's root. Where chance is unknown, only a cross-entropy within the loss is
+    judged, and the rule is skipped if that is in range: give `loss.expected`.
 
     ## Why it matters
     The model starts confidently wrong, and spends its first steps undoing that with huge gradients.
@@ -30,10 +32,19 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     loss = model.record.loss
     if loss.value is None:
         raise Skipped("no loss is given")
-    if loss.expected is None:
-        raise Skipped("chance is unknown for this loss; give loss.expected")
     if not math.isfinite(loss.value):
         raise Skipped("the loss is not finite")
+    if loss.expected is not None:
+        yield from _above_chance(model, loss, "the first loss", limits)
+    elif hits := list(_above_chance(model, loss.term, "a term of the first loss", limits) if loss.term else ()):
+        yield from hits
+    else:
+        raise Skipped("chance is unknown for this loss; give loss.expected")
+
+
+def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -> Iterator[Hit]:
+    if loss.value is None or loss.expected is None:
+        return
     # Not knowing the targets' mean or frequencies is no fault of scale.
     chance = max(loss.expected, loss.at_zero or 0)
     excess, power = ratio(loss.value, chance), 2 if loss.kind == "mse" and loss.drawn else 1
@@ -43,11 +54,12 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     if not excess > min(warn, fail):
         return
     position = loss.scores if loss.scores is not None else max(model.seen.sinks, default=0)
-    message = f"the first loss is {number(loss.value)}, {number(excess)}x the {number(chance)} of chance"
+    message = f"{what} is {number(loss.value)}, {number(excess)}x the {number(chance)} of chance"
     severity: Severity = "fail" if excess > fail else "warn"
     if model.is_pretrained(position) and loss.drawn:
         severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
     fix = ""
-    if (head := model.matrix_at(position)) and (size := model.layers[position].rms) > 0 and severity != "note":
+    source = model.largest_term(position)
+    if (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
         fix = f"{remedy.tensor(head.name)}.data.mul_({min(0.5, 0.5 / size):.2g})"
-    yield Hit(severity, (model.blame(position),), message, excess, fail if excess > fail else warn, fix, position)
+    yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)

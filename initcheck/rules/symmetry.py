@@ -15,7 +15,8 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The share of units that repeat another, in embeddings and in matrices that mix features (`symmetry`, 25%). It fails
     when the layer after them is uniform too, so that the copies also get the same gradient, or when
-    nothing bypasses a layer whose units are all the same.
+    nothing bypasses a layer whose units are all the same. It warns of learned queries or tokens that all start
+    equal and all get the same gradient.
 
     ## Why it matters
     Equal units with equal gradients stay equal, so the layer acts as one unit for ever.
@@ -24,7 +25,8 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Draw weights at random. Biases may be constant.
 
     ## When it is fine
-    A zero head, a zero end of a residual branch and LoRA's B get different gradients and open at once.
+    A zero head, a zero end of a residual branch or of a flow's coupling, and LoRA's B get different gradients and
+    open at once.
     """
     cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
@@ -46,6 +48,17 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         fails = stuck or (matrix.clones > 0.9 and position in model.on_main and matrix.use.job != "embedding")
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
+    yield from _equal_tokens(model)
+
+
+def _equal_tokens(model: Structure) -> Iterator[Hit]:
+    """Opening a table draws its rows apart, and a gate that is still closed may make their gradients alike."""
+    record = model.record
+    seen = record.start if record.start.in_step.issuperset(record.gates) else record.opened
+    for table in (p for p in model.parameters.values() if p.name in seen.in_step and p.constant):
+        message = f"the rows of {table.name} are equal and get the same gradient, so they stay equal"
+        fix = f"nn.init.normal_({remedy.tensor(table.name)}, std=0.02)"
+        yield Hit("warn", (table.name,), message, 1.0, fix=fix, at=model.place(table), kind="tokens", mild=True)
 
 
 def _makes_scores(model: Structure, matrix: Parameter) -> bool:

@@ -29,6 +29,7 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Draw from a distribution with mean 0.
     """
     shifted = [matrix for matrix in model.fresh_matrices if matrix.trainable and _is_shifted(matrix)]
+    shifted = [p for p in shifted if p.use.fan_out > 1]  # one unit has none to resemble
     hidden = {p.name for p in model.fresh_matrices if model.place(p) not in model.heads}
     widespread = sum(p.name in hidden and not _centred(model, p) for p in shifted) > max(1, len(hidden) / 2)
     for matrix in shifted:

@@ -83,10 +83,18 @@ def _rescaled(model: Structure, matrix: Parameter) -> bool:
     return after is not None and model.layers[after].role == "adjust" and not model.layers[after].parameters
 
 
+def _input_is_scaled_down(model: Structure, matrix: Parameter) -> bool:
+    """By a constant, as before a muP readout: its output is far smaller than its gain would make it."""
+    layer = model.layers[model.place(matrix)]
+    if layer.role != "weight" or layer.bent or len(layer.parents) != 1:
+        return False
+    return 0 < layer.rms < model.layers[layer.parents[0]].rms * min(1.0, matrix.gain / LARGEST_GAIN)
+
+
 def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     position, use = model.place(matrix), matrix.use
     low, high = (matrix.rms * math.sqrt(fan) for fan in sorted((use.fan_in, use.fan_out)))
-    if low > LARGEST_GAIN:
+    if low > LARGEST_GAIN and not _input_is_scaled_down(model, matrix):
         kind, value, limit = "large", low, LARGEST_GAIN
     elif high < _SMALLEST_GAIN and not (
         position in model.heads or model.ends_branch(position) or model.is_gate(position)

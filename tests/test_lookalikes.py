@@ -1,0 +1,155 @@
+"""Designs that look like a fault and are none, each beside a twin that has one."""
+
+import math
+
+import pytest
+import torch
+from models import Net, check, edited, encoder, he, mlp, rules_of
+from test_rules import SEQUENCES, written_out_attention, zero
+from torch import nn
+from torch.nn import functional as F
+
+
+def failures(report):
+    return {finding.rule for finding in report.findings if finding.severity == "fail"}
+
+
+def flow(zeroed):
+    def forward(m, x):
+        volume = 0
+        for coupling in m.couplings:
+            kept, changed = x.chunk(2, 1)
+            scale, shift = coupling(kept).chunk(2, 1)
+            x, volume = torch.cat([changed * scale.exp() + shift, kept], 1), volume + scale.sum(1)
+        return (x.square().sum(1) / 2 - volume).mean()
+
+    def coupling():
+        return zero(nn.Sequential(he(nn.Linear(32, 64)), nn.ReLU(), nn.Linear(64, 64, bias=False)), zeroed)
+
+    return check(Net(forward, couplings=nn.ModuleList(coupling() for _ in range(4))), loss=lambda value, _: value)
+
+
+def test_a_coupling_may_end_in_zeros_but_not_begin_with_them():
+    assert flow("2.weight").verdict == "pass"
+    assert flow("0.weight").verdict == "fail"
+
+
+def test_a_second_input_may_enter_through_zeros():
+    def forward(m, x, hint):
+        first = m.first(x)
+        return m.rest(first + m.adapter(first + m.hint(hint)))
+
+    hint = zero(nn.Sequential(*mlp(2)[:-1], nn.Linear(64, 64)), "4.weight")
+    model = Net(forward, first=nn.Linear(64, 64), hint=hint, adapter=zero(nn.Linear(64, 64), "weight"), rest=mlp())
+    assert check(model, (torch.randn(48, 64), torch.randn(48, 64))).verdict == "pass"
+
+
+def test_a_zero_layer_that_nothing_goes_round_fails_although_it_opens():
+    report = check(zero(mlp(activation=nn.Tanh), "2.weight"))
+    assert "2.weight" in report.structure.record.gates
+    assert (report.causes[0].rule, report.verdict) == ("symmetry", "fail")
+
+
+def test_gates_that_change_the_route_are_still_judged_open():
+    def forward(m, x):
+        scores = m.body(x)
+        return scores + m.side(x).tanh() if scores.std() > 0 else scores
+
+    report = check(Net(forward, body=zero(mlp(10, scale=0.5), "20.weight", "20.bias"), side=nn.Linear(64, 10)))
+    assert "gradient-flow" in failures(report)
+
+
+@pytest.mark.parametrize("normalize", [F.normalize, lambda x: x / x.norm(dim=1, keepdim=True)])
+def test_features_of_unit_length_are_no_jump(normalize):
+    parts = {"body": mlp(width=512)[:-2], "head": he(nn.Linear(512, 10))}
+    assert not failures(check(Net(lambda m, x: m.head(normalize(m.body(x))), **parts), torch.randn(48, 512)))
+
+
+@pytest.mark.parametrize(("second", "fails"), [(torch.cos, False), (torch.relu, True)])
+def test_large_angles_may_feed_a_sine_and_a_cosine(second, fails):
+    def forward(m, x):
+        angles = x @ m.frequencies * 6.28
+        return m.rest(torch.cat([angles.sin(), second(angles)], 1))
+
+    model = Net(forward, frequencies=nn.Parameter(torch.randn(2, 32) * 3, requires_grad=False), rest=mlp())
+    assert ("activation-jump" in failures(check(model, torch.randn(48, 2)))) == fails
+
+
+@pytest.mark.parametrize(("size", "fails"), [(1e-4, False), (0, True)])
+def test_small_tables_set_the_scale_of_the_layer_that_reads_them(size, fails):
+    def forward(m, x):
+        return m.rest(torch.cat([table((x[:, 0].abs() * 9 * n).long() % 99) for n, table in enumerate(m.tables, 1)], 1))
+
+    tables = nn.ModuleList(edited(nn.Embedding(99, 16), "weight", lambda w: w.uniform_(-size, size)) for _ in range(4))
+    assert ("activation-jump" in failures(check(Net(forward, tables=tables, rest=mlp())))) == fails
+
+
+def test_a_rise_that_stays_small_is_a_note():
+    model = nn.Sequential(edited(nn.Embedding(99, 64), "weight", lambda w: w.mul_(1e-3)), nn.Linear(64, 64), mlp())
+    jumps = [f for f in check(model, torch.arange(48)).findings if f.rule == "activation-jump"]
+    assert [(jump.severity, jump.value > 10) for jump in jumps] == [("note", True)]
+
+
+@pytest.mark.parametrize(("divisor", "warns"), [(64, False), (1, True)])
+def test_a_readout_may_be_large_if_its_input_is_divided(divisor, warns):
+    head = edited(nn.Linear(64, 64), "weight", nn.init.normal_)
+    report = check(Net(lambda m, x: m.head(m.body(x) / divisor), body=mlp()[:-1], head=head))
+    assert ("weight-scale" in rules_of(report)) == warns
+
+
+@pytest.mark.parametrize(("outputs", "warns"), [(1, False), (8, True)])
+def test_a_single_unit_may_sum_its_inputs(outputs, warns):
+    head = edited(nn.Linear(64, outputs), "weight", lambda w: w.normal_(0.02, 0.001))
+    assert ("weight-mean" in rules_of(check(nn.Sequential(mlp()[:-1], head), loss="mse"))) == warns
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "pass"), (0.3, "fail")])
+def test_one_network_on_two_views_of_an_input_is_the_main_path(scale, verdict):
+    model = Net(lambda m, x: (m.body(x), m.body(x.flip(1))), body=mlp(8, scale=scale))
+    assert check(model, loss=lambda views, _: sum(view.square().mean() for view in views)).verdict == verdict
+
+
+@pytest.mark.parametrize(("temperature", "fails"), [(1 / 0.07, False), (math.exp(1 / 0.07), True)])
+def test_a_cross_entropy_within_a_custom_loss_is_held_to_its_chance(temperature, fails):
+    def loss(scores, _):
+        return (F.cross_entropy(scores, torch.arange(48)) + F.cross_entropy(scores.T, torch.arange(48))) / 2
+
+    def forward(m, x):
+        return temperature * F.normalize(m.left(x)) @ F.normalize(m.right(x)).T
+
+    report = check(Net(forward, left=nn.Linear(64, 64), right=nn.Linear(64, 64)), loss=loss)
+    assert ("initial-loss" in failures(report), "initial-loss" in report.skipped) == (fails, not fails)
+
+
+def test_a_high_loss_is_blamed_on_the_largest_term_of_the_output():
+    wide = edited(nn.Linear(64, 10), "weight", lambda w: w.mul_(40))
+    report = check(Net(lambda m, x: m.wide(x) + m.deep(x), wide=wide, deep=mlp()))
+    assert [f.where for f in report.findings if f.rule == "initial-loss"] == [("wide",)]
+
+
+@pytest.mark.parametrize(("std", "warns"), [(0.02, False), (0, True)])
+def test_learned_queries_must_start_apart(std, warns):
+    def forward(m, x):
+        queries = m.queries.expand(len(x), -1, -1)
+        return m.rest(queries + m.attend(queries, x, x)[0]).mean(1)
+
+    attend = nn.MultiheadAttention(64, 4, batch_first=True)
+    model = Net(forward, queries=nn.Parameter(torch.randn(8, 64) * std), attend=attend, rest=encoder(1))
+    assert ("symmetry" in rules_of(check(model, **SEQUENCES))) == warns
+
+
+@pytest.mark.parametrize("closed", [[], ["0.self_attn.out_proj.weight", "0.linear2.weight"]], ids=["open", "gated"])
+def test_zero_positions_get_different_gradients(closed):
+    rest = zero(encoder(1), *closed)
+    del rest[1]
+    model = Net(lambda m, x: m.rest(x + m.places).mean(1), places=nn.Parameter(torch.zeros(40, 64)), rest=rest)
+    assert "symmetry" not in rules_of(check(model, **SEQUENCES))
+
+
+def test_attention_in_the_root_module_is_blamed_on_its_queries():
+    assert check(written_out_attention(8), **SEQUENCES).causes[0].where == ("q",)
+
+
+def test_a_prior_needs_a_bias_to_hold_it():
+    report = check(nn.Sequential(mlp()[:-1], nn.Linear(64, 10, bias=False)), class_prior=[99] + [1] * 9)
+    assert [f.fix.startswith("add a bias") for f in report.findings if f.rule == "class-prior"] == [True]
