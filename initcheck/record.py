@@ -170,6 +170,7 @@ class Loss(NamedTuple):
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
     term: "Loss | None" = None  # of a custom loss: the classification term that is farthest above its chance
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
+    fit: float = 0.0  # standard errors by which each given class favours its own score
 
 
 class Pass(NamedTuple):

@@ -275,14 +275,18 @@ class Structure:
         return any(parameter.pretrained for parameter in self.parameters.values())
 
     def _is_bypassed(self, position: int) -> bool:
-        """Before any gate was opened, the input still reached the first weights that read this layer."""
-        reached = {position}
+        """Later weights read it. Either the input reached the first of them anyway, or the loss reads it too."""
+        reached, read = {position}, False
         for later in range(position + 1, self.end):
-            if not reached.isdisjoint(self.layers[later].parents):
-                if self.layers[later].role in MIXING:
-                    return any(self.record.start.layers[parent].signal > 0 for parent in self.feeding(later))
+            if reached.isdisjoint(self.layers[later].parents):
+                continue
+            if self.layers[later].role not in MIXING:
                 reached.add(later)
-        return False
+            elif not read and any(self.record.start.layers[parent].signal > 0 for parent in self.feeding(later)):
+                return True
+            else:
+                read = True
+        return read and not reached.isdisjoint(self.seen.sinks)
 
     def _adjusted(self, position: int) -> bool:
         children = self.children[position]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import initcheck
-from initcheck.probe.alignment import alignment
+from initcheck.probe.alignment import alignment, label_fit
 from initcheck.record import Use
 
 
@@ -53,6 +53,23 @@ def test_a_model_that_fits_its_labels_is_kept():
         model[-1].weight.copy_(solution[:-1].T)
         model[-1].bias.copy_(solution[-1])
     assert_kept(model, inputs, targets)
+
+
+def test_a_copy_that_has_begun_to_tell_its_classes_apart_is_kept():
+    targets = torch.arange(256) % 10
+    inputs = torch.randn(10, 64)[targets] + torch.randn(256, 64)
+    model = copy.deepcopy(trained(by_default(), inputs, targets, 8, 3e-4))
+    assert F.cross_entropy(model(inputs), targets) > 2.2
+    assert_kept(model, inputs, targets)
+
+
+@pytest.mark.parametrize("classes", [6, 10, 100])
+def test_a_fresh_head_fits_clustered_classes_by_one_standard_error(classes):
+    labels = torch.randint(classes, (300,))
+    features = torch.randn(classes, 16)[labels].relu() + 3
+    fits = [label_fit(nn.Linear(16, classes)(features).detach(), labels, labels.bincount()) for _ in range(200)]
+    assert 0.8 < torch.tensor(fits).square().mean().sqrt() < 1.2
+    assert label_fit(F.one_hot(labels), labels, labels.bincount()) == pytest.approx(min(classes, 32) - 1)
 
 
 def test_many_small_steps_are_kept():

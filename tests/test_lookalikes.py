@@ -21,12 +21,13 @@ def flow(zeroed):
             kept, changed = x.chunk(2, 1)
             scale, shift = coupling(kept).chunk(2, 1)
             x, volume = torch.cat([changed * scale.exp() + shift, kept], 1), volume + scale.sum(1)
-        return (x.square().sum(1) / 2 - volume).mean()
+        return x, volume
 
     def coupling():
         return zero(nn.Sequential(he(nn.Linear(32, 64)), nn.ReLU(), nn.Linear(64, 64, bias=False)), zeroed)
 
-    return check(Net(forward, couplings=nn.ModuleList(coupling() for _ in range(4))), loss=lambda value, _: value)
+    model = Net(forward, couplings=nn.ModuleList(coupling() for _ in range(4)))
+    return check(model, loss=lambda result, _: (result[0].square().sum(1) / 2 - result[1]).mean())
 
 
 def test_a_coupling_may_end_in_zeros_but_not_begin_with_them():
@@ -42,6 +43,14 @@ def test_a_second_input_may_enter_through_zeros():
     hint = zero(nn.Sequential(*mlp(2)[:-1], nn.Linear(64, 64)), "4.weight")
     model = Net(forward, first=nn.Linear(64, 64), hint=hint, adapter=zero(nn.Linear(64, 64), "weight"), rest=mlp())
     assert check(model, (torch.randn(48, 64), torch.randn(48, 64))).verdict == "pass"
+
+
+def test_a_zero_head_may_also_feed_another_head():
+    def forward(m, x):
+        return (box := m.box(m.body(x))), m.quality(box.softmax(1))
+
+    model = Net(forward, body=mlp()[:-1], box=zero(nn.Linear(64, 10), "weight", "bias"), quality=nn.Linear(10, 1))
+    assert not failures(check(model, loss=None))
 
 
 def test_a_zero_layer_that_nothing_goes_round_fails_although_it_opens():
@@ -85,7 +94,8 @@ def test_small_tables_set_the_scale_of_the_layer_that_reads_them(size, fails):
 
 
 def test_a_rise_that_stays_small_is_a_note():
-    model = nn.Sequential(edited(nn.Embedding(99, 64), "weight", lambda w: w.mul_(1e-3)), nn.Linear(64, 64), mlp())
+    table = edited(nn.Embedding(99, 64), "weight", lambda w: w.mul_(1e-3))
+    model = nn.Sequential(table, he(nn.Linear(64, 64), 15), mlp())
     jumps = [f for f in check(model, torch.arange(48)).findings if f.rule == "activation-jump"]
     assert [(jump.severity, jump.value > 10) for jump in jumps] == [("note", True)]
 

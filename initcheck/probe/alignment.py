@@ -1,4 +1,4 @@
-"""Whether two weights in a row were trained together.
+"""Whether two weights in a row were trained together, and whether a head was trained on these labels.
 
 Gradient descent changes how alike two units' incoming weights are by as much as it changes how alike their outgoing
 weights are. Independent draws have no such link.
@@ -14,6 +14,7 @@ from initcheck.probe.sharded import whole
 from initcheck.record import Use
 
 _UNITS, _VALUES = 256, 512
+_CLASSES, _SAMPLES = 32, 4096
 _FEWEST = 8  # units, and values of each: with fewer, chance agrees far more often than a normal distribution says
 _BUILT_ALIKE = 0.999
 
@@ -29,6 +30,20 @@ def alignment(first: Tensor, first_use: Use, second: Tensor, second_use: Use) ->
     if incoming is None or outgoing is None or torch.allclose(incoming, outgoing, atol=1e-3):  # or one is a transpose
         return None
     return (incoming.sign() * outgoing.sign()).sum().item() / math.sqrt(len(incoming))
+
+
+def label_fit(scores: Tensor, labels: Tensor, counts: Tensor) -> float:
+    """How far each class favours its own score, in standard errors. `scores` has the classes last.
+
+    A fresh head is as likely with its units in any other order, so this holds however the samples cluster.
+    """
+    classes = counts.topk(min(int(counts.count_nonzero()), _CLASSES)).indices.to(scores.device)
+    rows = scores.reshape(-1, scores.shape[-1])[:_SAMPLES].index_select(1, classes).float().cpu().double()
+    members = (labels.flatten()[:_SAMPLES] == classes[:, None]).cpu().double()
+    means = members @ rows / members.sum(1, keepdim=True).clamp_min(1)
+    means = F.normalize(means - means.mean(0), dim=0, eps=1e-30)  # so that no unit outweighs the others
+    means -= means.mean(1, keepdim=True)
+    return (means.trace() * math.sqrt(max(len(classes) - 1, 0)) / means.norm()).nan_to_num().item()
 
 
 def _likeness(weight: Tensor, axis: int) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from initcheck.probe import ops, samples
+from initcheck.probe.alignment import label_fit
 from initcheck.probe.roles import Call
 from initcheck.probe.task import Task
 from initcheck.record import Loss
@@ -75,6 +76,7 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
         counts = torch.bincount(
             targets[targets != options.get("ignore_index", -100)].flatten(), minlength=classes
         ).cpu()
+        loss = loss._replace(fit=label_fit(scores.movedim(axis, -1), targets, counts))
         if options.get("weight") is None and loss.value is not None and loss.value >= 0:
             loss = loss._replace(lead=_entropy(counts / counts.sum()) - loss.value)
     if task.class_prior:

@@ -18,6 +18,7 @@ from initcheck.structure import Structure
 
 _NATS = 10  # over a batch: more than luck with single labels gives
 _LEAD = 1.2  # nats a label, which takes four classes: a random function often tells two or three apart
+_FITS = 4.5  # standard errors, which takes six classes, but shows long before the loss falls
 _WRITES = 50  # an initializer writes a tensor a few times, and an optimizer once a step
 _ALIGNED, _UNRELATED = 6.0, 2.0  # standard errors
 _PAIRS = 12
@@ -52,8 +53,9 @@ def _are_aligned(model: Structure, score: _Score) -> bool:
 
 def _fits_the_labels(model: Structure) -> bool:
     """A table that is tied to the head predicts its own input, trained or not."""
-    lead = model.record.loss.lead
-    return lead > _LEAD and lead * model.record.batch > _NATS and not any(p.aliases for p in model.fresh_tables)
+    loss = model.record.loss
+    leads = loss.lead > _LEAD and loss.lead * model.record.batch > _NATS
+    return (leads or loss.fit > _FITS) and not any(p.aliases for p in model.fresh_tables)
 
 
 def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[str]:
