@@ -226,3 +226,30 @@ def test_a_gradient_that_dies():
 
 def test_gates_and_biases_may_grow_from_zero():
     assert check(edited(mlp(), "6.weight", nn.init.zeros_), steps=10).verdict == "pass"
+
+
+def rezero():
+    def block():
+        branch = edited(mlp(1)[:2].append(nn.Linear(64, 64, False)), "2.weight", nn.init.zeros_)
+        return Net(lambda m, x: x + m.gain * m.branch(x), branch=branch, gain=nn.Parameter(torch.zeros(1)))
+
+    return nn.Sequential(block(), block(), nn.Linear(64, 10)), torch.randn(48, 64), ["0.branch.2.weight"], ["0.gain"]
+
+
+def zero_tables():
+    words, contexts = (edited(nn.Embedding(48, 10), "weight", nn.init.zeros_) for _ in range(2))
+    model = Net(lambda m, ids: m.words(ids) * m.contexts(47 - ids), words=words, contexts=contexts)
+    return model, torch.arange(48), ["words.weight"], []
+
+
+def snake():
+    wave = Net(lambda m, x: x + (m.rate * x).sin() ** 2, rate=nn.Parameter(torch.zeros(64)))
+    return nn.Sequential(nn.Linear(64, 64), wave, nn.Linear(64, 10)), torch.randn(48, 64), ["1.rate"], []
+
+
+@pytest.mark.parametrize("build", [rezero, zero_tables, snake])
+def test_zeros_that_can_never_move_are_repaired(build):
+    model, inputs, redrawn, kept = build()
+    recipe = initcheck.fix(model, inputs, loss="cross_entropy")
+    assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "pass")
+    assert [bool(model.get_parameter(name).any()) for name in redrawn + kept] == [True] + [False] * len(kept)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from initcheck.findings import Finding
@@ -72,9 +73,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
             (name, {"scheme": neutral[end]}) for name in cause.where if (end := name.rpartition(".")[2]) in neutral
         )
     elif cause.rule == "zero-gradient":
-        # Of two zero factors that block each other, the later one stays the gate.
-        stuck = [p for p in named if p.rms == 0 and p.use.job == "matrix" and not model.ends_branch(model.place(p))]
-        yield from ((p.name, usual_rule(model, p)) for p in stuck)
+        yield from _for_stuck_zeros(model, [p for p in named if p.rms == 0])
     elif cause.rule == "tied-embedding":
         std = min(0.02, named[0].std / (cause.value or 1))
         yield from ((table.name, _normal(std)) for table in model.fresh_tables if table.std > named[0].std / 10)
@@ -106,6 +105,19 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
             yield from ((p.name, {"scheme": "zeros"}) for p in inside if p.use.job == "bias")
     elif cause.rule == "gradient-flow":
         yield from ((name, {"scheme": "zeros"}) for name in remedy.last_batch_norms(model))
+
+
+def _for_stuck_zeros(model: Structure, zeros: list[Parameter]) -> Iterator[Choice]:
+    """Of two zero factors that block each other, the later one stays the gate."""
+    gains = [p for p in zeros if p.use.job == "gain"]
+    gated = {model.place(gain) for gain in gains}
+    matrices = [p for p in zeros if p.use.job == "matrix"]
+    for matrix in matrices:
+        position = model.place(matrix)
+        if not (model.ends_branch(position) and gated.isdisjoint(islice(model.following(position), 2))):
+            yield matrix.name, usual_rule(model, matrix)
+    if not matrices:
+        yield from ((gain.name, {"scheme": "ones"}) for gain in gains)
 
 
 def _fresh(model: Structure, parameter: Parameter, cause: Finding) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def recipe_lines(recipe: Recipe, written: list[str]) -> list[Text]:
     if recipe.rules:
         lines += [Text(), *paragraph(f"{recipe.method}:", "bold"), *_rule_lines(recipe.rules)]
     elif before.causes and not recipe.kept:
-        lines += [Text(), *paragraph("No initialization improves on this one, so nothing was changed.")]
+        lines += [Text(), *paragraph("None of the repairs improves on this start, so nothing was changed.")]
     if after.causes:
         remains = (
             "What remains" if recipe.kept else "What remains needs a change to the architecture, the data or the code"

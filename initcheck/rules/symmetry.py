@@ -34,10 +34,12 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         position = model.place(matrix)
         stuck = _next_mixer(model, position) in uniform or (matrix.constant and _makes_scores(model, matrix))
         opens = matrix.name in model.record.gates and position not in model.on_main
-        zero_gate = matrix.rms == 0 and (opens or remedy.ends_branch(model, matrix) or matrix.use.job == "embedding")
+        is_table = matrix.use.job == "embedding"
+        harmless = not _is_a_dead_table(model, matrix) if is_table else remedy.ends_branch(model, matrix)
+        zero_gate = matrix.rms == 0 and (opens or harmless)
         if (position in model.heads or zero_gate) and not stuck:
             continue
-        if matrix.use.job == "embedding":
+        if is_table:
             message = f"{matrix.clones:.0%} of the rows of {matrix.name} repeat another, so those ids look alike"
         elif matrix.constant:
             message = (
@@ -45,10 +47,18 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             )
         else:
             message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
-        fails = stuck or (matrix.clones > 0.9 and position in model.on_main and matrix.use.job != "embedding")
+        fails = stuck or (matrix.clones > 0.9 and position in model.on_main and not is_table)
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
     yield from _equal_tokens(model)
+
+
+def _is_a_dead_table(model: Structure, table: Parameter) -> bool:
+    """It gets no gradient, and unlike a table of positions it is added to nothing."""
+    readers = [model.layers[child] for child in model.children[model.place(table)] if child != model.end]
+    return model.seen.grad_norms.get(table.name) == 0 and not any(
+        layer.role == "sum" and layer.rms for layer in readers
+    )
 
 
 def _equal_tokens(model: Structure) -> Iterator[Hit]:
