@@ -71,7 +71,9 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
                 begins[rule.name, hit.mild] = min(hit.at, begins.get((rule.name, hit.mild), hit.at))
             groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
-    findings = [_merged(group, hits) for group, hits in groups.items()]
+    order = list(RULES)  # a rule's symptoms go to its first finding, so the mild ones come last
+    listed = sorted(groups, key=lambda group: (order.index(group.rule), all(hit.mild for hit in groups[group])))
+    findings = [_merged(group, groups[group]) for group in listed]
     findings += [_stale(ignore) for n, ignore in enumerate(ignores) if n not in used and ignore.rule in ran]
     return Judgement(_ranked(findings), skipped)
 

@@ -101,6 +101,11 @@ class Layer(NamedTuple):
         return self.role == "norm" or self.traits.activation == "sin"
 
     @property
+    def has_unit_length(self) -> bool:
+        """It is normalized as for a cosine."""
+        return self.role == "norm" and not self.parameters and 0.5 < self.rms * math.sqrt(self.units) < 2
+
+    @property
     def damps(self) -> bool:
         """It shrinks values and gradients by design: by averaging, or through gates that start half shut."""
         return self.role in ("pool", "attention") or self.traits.activation in ("lstm", "gru")
@@ -168,7 +173,7 @@ class Loss(NamedTuple):
     scores: int | None = None  # the layer that the loss reads
     prior: tuple[float, ...] | None = None  # class frequencies, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
-    term: "Loss | None" = None  # of a custom loss: the classification term that is farthest above its chance
+    term: "Loss | None" = None  # of a custom loss: its largest cross-entropy
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
 

@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise, takewhile
 from typing import NamedTuple
 
 from initcheck.record import MIXING, Layer, Parameter, Record
@@ -65,22 +65,23 @@ class Structure:
             if not (self._adjusted(position) or position in self._detached):
                 chains[number].append(position)
             arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
-        calls = Counter(name for position in self.live for name in self.layers[position].parameters)
-
-        def is_own(chain: list[int]) -> bool:
-            own = Counter(name for position in chain for name in self.layers[position].parameters)
-            return all(calls[name] == count for name, count in own.items())
-
-        kept = {number: chain for number, chain in enumerate(chains) if chain}
-        outputs = {number for number, chain in kept.items() if self.onward[chain[-1]] == self.end}
-        main = {n for n, chain in kept.items() if self._starts_at_input(chain[0]) or (n in outputs and is_own(chain))}
-        main -= {number for number in main if self.onward[kept[number][-1]] in self.nudged}
-        if not any(self.layers[position].role in MIXING for number in main for position in kept[number]):
-            main |= outputs  # one network, run on several views of one input
+        kept = [chain for chain in chains if chain]
         return [
-            Path(tuple(chain), number in main, plain=all(len(self.feeding(position)) < 2 for position in chain))
-            for number, chain in kept.items()
+            Path(tuple(chain), main, plain=all(len(self.feeding(position)) < 2 for position in chain))
+            for chain, main in zip(kept, self._are_main(kept), strict=True)
         ]
+
+    def _are_main(self, chains: list[list[int]]) -> list[bool]:
+        calls = Counter(name for position in self.live for name in self.layers[position].parameters)
+        main, repeated = [], []
+        for chain in chains:
+            own = Counter(name for position in chain for name in self.layers[position].parameters)
+            shared, is_output = [calls[name] > count for name, count in own.items()], self.onward[chain[-1]] == self.end
+            main.append(self._starts_at_input(chain[0]) or (is_output and not any(shared)))
+            repeated.append(is_output and all(shared))
+        if any(self.layers[position].role in MIXING for chain in compress(chains, main) for position in chain):
+            return main
+        return list(map(max, main, repeated))  # one network, run on several views of one input
 
     def steps(self, path: Path) -> Iterator[tuple[int, int]]:
         """Each layer of a path after the one before it, from the fork where the path begins."""
@@ -132,6 +133,7 @@ class Structure:
         last = {
             p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)
         }
+        last |= self._linear_tails()
         for position in sorted(self.live):
             parents = self.feeding(position)
             side_by_side = len(parents) > 1 and self.on_main.isdisjoint(parents)  # as a head and its adapter are
@@ -273,6 +275,18 @@ class Structure:
     @cached_property
     def _any_pretrained(self) -> bool:
         return any(parameter.pretrained for parameter in self.parameters.values())
+
+    def _linear_tails(self) -> set[int]:
+        """Weights that start at zero and all that follows them, where that is linear, as an upsampling is."""
+        gates, found = set(self.record.gates), set[int]()
+        for position in self.live if gates else ():
+            if self.layers[position].role == "weight" and not gates.isdisjoint(self.layers[position].parameters):
+                tail = [position, *takewhile(self._is_linear, self.following(position))]
+                found.update(tail if self.children[tail[-1]] == [self.end] and position in self.on_main else ())
+        return found
+
+    def _is_linear(self, position: int) -> bool:
+        return self.layers[position].role in ("weight", "adjust", "pool", "other") and not self.layers[position].bent
 
     def _is_bypassed(self, position: int) -> bool:
         """Later weights read it. Either the input reached the first of them anyway, or the loss reads it too."""

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from models import Net, check, edited, encoder, he, mlp, rules_of
+from models import Net, check, edited, encoder, he, mlp, residual, rules_of
 from test_rules import SEQUENCES, written_out_attention, zero
 from torch import nn
 from torch.nn import functional as F
@@ -163,3 +163,75 @@ def test_attention_in_the_root_module_is_blamed_on_its_queries():
 def test_a_prior_needs_a_bias_to_hold_it():
     report = check(nn.Sequential(mlp()[:-1], nn.Linear(64, 10, bias=False)), class_prior=[99] + [1] * 9)
     assert [f.fix.startswith("add a bias") for f in report.findings if f.rule == "class-prior"] == [True]
+
+
+@pytest.mark.parametrize(("depth", "verdict"), [(2, "pass"), (7, "warn"), (14, "fail")])
+def test_a_path_that_joins_through_zeros_is_still_judged(depth, verdict):
+    side = zero(
+        nn.Sequential(*mlp(depth, scale=0.4 if depth > 2 else 1)[:-1], nn.Linear(64, 64)), f"{2 * depth}.weight"
+    )
+    model = Net(lambda m, x, hint: m.rest(torch.cat([x, m.side(hint)], 1)), side=side, rest=mlp(width=128))
+    report = check(model, (torch.randn(48, 64), torch.randn(48, 64)), thresholds={"activation_drift": 1e4})
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize(("between", "fails"), [(nn.Identity, False), (nn.Tanh, True)])
+def test_a_zero_layer_is_a_head_if_all_after_it_is_linear(between, fails):
+    model = nn.Sequential(mlp()[:-1], zero(nn.Linear(64, 10), "weight", "bias"), between(), nn.Linear(10, 10))
+    assert ("symmetry" in failures(check(model))) == fails
+
+
+@pytest.mark.parametrize(("shift", "severity"), [(-3, "note"), (-8, "fail")])
+def test_gates_written_by_hand_may_shrink_their_cell_but_not_shut_it(shift, severity):
+    def forward(m, x):
+        gate, cell = m.both(x).chunk(2, 1)
+        return m.rest((gate + shift).sigmoid() * cell.tanh())
+
+    report = check(Net(forward, both=nn.Linear(64, 128), rest=mlp()))
+    assert [f.severity for f in report.findings if "at mul()" in f.message] == [severity]
+
+
+def test_a_sum_over_a_set_only_warns():
+    model = Net(lambda m, x: m.head(m.body(x).sum(1)), body=mlp()[:-1], head=he(nn.Linear(64, 10), 0.02))
+    assert [f.severity for f in check(model, **SEQUENCES).findings if "sum()" in f.message][:1] == ["warn"]
+
+
+@pytest.mark.parametrize(("scale", "warns"), [(1, False), (4, True)])
+def test_branches_that_drown_the_stream_warn_behind_a_norm_too(scale, warns):
+    blocks = [residual(he(nn.Linear(64, 64), scale * 0.5)) for _ in range(6)]
+    report = check(nn.Sequential(nn.Linear(64, 64), *blocks, nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 10)))
+    assert ("activation-drift" in rules_of(report)) == warns
+
+
+def test_small_weights_before_a_norm_explain_no_high_loss():
+    model = edited(mlp(scale=0.015, norm=nn.BatchNorm1d), "9.weight", lambda w: w.mul_(50))
+    assert [(cause.severity, cause.where[0]) for cause in check(model).causes] == [
+        ("fail", "9.weight"),
+        ("warn", "0.weight"),
+    ]
+
+
+@pytest.mark.parametrize(("learned", "severity"), [(False, "warn"), (True, "fail")])
+def test_a_margin_loss_starts_high_by_design(learned, severity):
+    def forward(m, x):
+        return F.linear(F.normalize(m.body(x)), F.normalize(m.centres)) * m.scale
+
+    scale = nn.Parameter(torch.tensor(128.0)) if learned else 128
+    report = check(Net(forward, body=mlp()[:-2], centres=nn.Parameter(torch.randn(10, 64)), scale=scale))
+    assert [f.severity for f in report.findings if f.rule == "initial-loss"] == [severity]
+
+
+LABELS = torch.arange(48) % 10
+SOUND_LOSSES = {
+    "summed the old way": lambda scores: F.cross_entropy(scores, LABELS, size_average=False),
+    "not reduced the old way": lambda scores: F.cross_entropy(scores, LABELS, reduce=False).max(),
+    "eight labels a sample": lambda scores: F.cross_entropy(scores, (torch.rand(48, 10) < 0.8).float()),
+    "a slight term": lambda scores: scores.square().mean() + 1e-3 * F.cross_entropy(50 * scores, LABELS),
+    "positives apart": lambda scores: 2 * F.binary_cross_entropy_with_logits(scores - 4.6, torch.ones(48, 10)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("loss", SOUND_LOSSES.values(), ids=SOUND_LOSSES)
+def test_a_loss_is_held_only_to_its_own_chance(loss):
+    assert check(mlp(), loss=lambda scores, _: loss(scores)).verdict == "pass"

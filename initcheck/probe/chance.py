@@ -12,6 +12,7 @@ from initcheck.probe.roles import Call
 from initcheck.probe.task import Task
 from initcheck.record import Loss
 
+_OVER_CLASSES = ("cross_entropy", "nll")
 _EVIDENCE = 5.0  # standard errors by which labels must be uneven before they count as a prior
 
 
@@ -23,7 +24,7 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
     drawn = task.targets is None and (isinstance(task.loss, str) or not task.real)
     loss = Loss("custom", value, drawn=drawn)
     # Chance is known only for a standard function, averaged.
-    averaged = [(call, scores) for call, scores in calls if call.kwargs.get("reduction", "mean") == "mean"]
+    averaged = [(call, scores) for call, scores in calls if _is_averaged(call.kwargs)]
     values = map(float, samples.arrays([call.output.detach() for call, _ in averaged]))
     terms = [
         (Loss(ops.LOSSES[call.op], part, drawn=drawn, scores=scores), call)
@@ -31,15 +32,17 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
     ]
     if whole := [term for term in terms if _same(term[0].value, value)]:
         loss = _with_chance(*whole[-1], task)
-    elif classifying := [term for term in terms if term[0].kind != "mse" and term[1].output.requires_grad]:
-        worst = max(classifying, key=lambda term: (term[0].value or 0) / math.log(_classes(term[1])))
+    elif leading := [term for term in terms if term[0].kind in _OVER_CLASSES and (term[0].value or 0) < 4 * value]:
+        # A yes-or-no term may cover the positives alone, and one with a small weight hardly counts.
+        worst = max(leading, key=lambda term: term[0].value or 0)
         loss = loss._replace(term=_with_chance(*worst, replace(task, class_prior=None)))
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
 
 
-def _classes(call: Call) -> int:
-    scores = call.argument(0, "input")
-    return 2 if ops.LOSSES[call.op].startswith("bce") else max(2, scores.shape[min(1, scores.ndim - 1)])
+def _is_averaged(options: dict) -> bool:
+    """PyTorch still takes two older arguments, which override `reduction`."""
+    older = [options[name] for name in ("size_average", "reduce") if options.get(name) is not None]
+    return all(older) if older else options.get("reduction", "mean") == "mean"
 
 
 def _same(first: float | None, second: float) -> bool:
@@ -48,7 +51,7 @@ def _same(first: float | None, second: float) -> bool:
 
 def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     output, targets = call.argument(0, "input"), call.argument(1, "target")
-    if loss.kind in ("cross_entropy", "nll"):
+    if loss.kind in _OVER_CLASSES:
         return _for_classes(loss, output, targets, call.kwargs, task)
     if any(call.kwargs.get(name) is not None for name in ("weight", "pos_weight")):
         return loss
@@ -70,7 +73,8 @@ def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
 def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, task: Task) -> Loss:
     axis = min(1, scores.ndim - 1)
     classes = scores.shape[axis]
-    loss = loss._replace(expected=math.log(classes), at_zero=math.log(classes))
+    labels = targets.sum(axis).mean().item() if targets.is_floating_point() else 1  # in each sample
+    loss = loss._replace(expected=labels * math.log(classes), at_zero=labels * math.log(classes))
     counts = None
     if not (loss.drawn or targets.is_floating_point()):
         counts = torch.bincount(

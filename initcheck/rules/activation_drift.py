@@ -27,7 +27,7 @@ def activation_drift(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Match the weights' scale to the activation. In a residual network, shrink each branch's last layer.
 
     ## When it is fine
-    A scale that a later norm removes gets a note.
+    A scale that a later norm removes gets a note, or a warning once branches have grown the stream 100x.
     """
     needs_forward(model)
     for path in model.main_paths:
@@ -79,7 +79,14 @@ def _along(model: Structure, stretch: list[tuple[int, float]], limits: Threshold
     )
     severity: Severity = "fail" if factor(change) > limits.activation_drift else "warn"
     limit = limits.activation_drift if severity == "fail" else limits.activation_band
-    if model.scale_is_removed(last):
+    if (
+        model.scale_is_removed(last)
+        and additions
+        and change > limits.activation_drift
+        and not model.is_pretrained(last)
+    ):
+        severity, message = "warn", f"{message}, so the branches drown what came before them"
+    elif model.scale_is_removed(last):
         severity, message = "note", f"{message}; a later norm removes the scale"
     elif model.is_pretrained(last):
         severity, message = "note", f"{message}; the weights are pretrained"

@@ -1,8 +1,7 @@
-import math
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import MIXING, Layer
+from initcheck.record import MIXING
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
 from initcheck.settings import Thresholds
@@ -26,15 +25,16 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
-    and LSTM gates; a small head; a lookup; a first layer or a norm that brings its input to unit size; a rise that ends
-    below 0.1. One drop on a residual stream does not compound, and only warns.
+    and sigmoid gates; a small head; a lookup; a first layer or a norm that brings its input to unit size; a rise
+    that ends below 0.1. These only warn: one drop on a residual stream, and the rise at a sum over positions.
     """
     needs_forward(model)
     for path in model.main_paths:
         for source, position in model.steps(path):
             before, layer = model.layers[source], model.layers[position]
             change = ratio(layer.std, before.std)
-            if not factor(change) > limits.activation_jump or _is_normalized(layer):
+            normalized = layer.has_unit_length or (layer.sets_scale and 0.1 < layer.std < 10)
+            if normalized or not factor(change) > limits.activation_jump:
                 continue
             message = (
                 f"the std {times(change, 'rises', 'falls')} at {layer.label}, "
@@ -42,7 +42,8 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             )
             excuse = _excuse(model, source, position, change, limits)
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
-            unexplained = change < 1 and (layer.bent or layer.role == "sum")  # by no weight or activation
+            # By no weight or activation.
+            unexplained = (layer.bent or layer.role == "sum") if change < 1 else layer.role == "pool"
             severity: Severity = "note" if excuse else "warn" if lone_drop or unexplained else "fail"
             yield Hit(
                 severity,
@@ -55,16 +56,13 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             )
 
 
-def _is_normalized(layer: Layer) -> bool:
-    """To unit std, or to unit length as for a cosine."""
-    unit_length = not layer.parameters and 0.5 < layer.rms * math.sqrt(layer.units) < 2
-    return layer.sets_scale and (0.1 < layer.std < 10 or unit_length)
-
-
 def _excuse(model: Structure, source: int, position: int, change: float, limits: Thresholds) -> str | None:
     before, layer = model.layers[source], model.layers[position]
     if change < 1 and layer.damps and layer.std > 0:
         return f"{'gates shrink' if layer.role == 'recurrent' else 'averaging shrinks'} it by design"
+    gated = layer.role == "product" and any(model.layers[p].traits.activation == "sigmoid" for p in layer.parents)
+    if gated and 1 > change > 1 / limits.activation_drift:
+        return "gates shrink it by design"
     if position in model.heads and (change < 1 or layer.role not in ("weight", "adjust")):
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
     if position in model.junctions and layer.std < 10:

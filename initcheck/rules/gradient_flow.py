@@ -7,7 +7,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _DEEP_BRANCH = 4  # layers; a shorter branch is one unit, such as attention
-_CONVOLUTION_LEEWAY = 10
+_LEEWAY = 10
 
 
 @rule(explains={"gradient-band", "unstable-steps"}, anywhere=True)
@@ -28,7 +28,8 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     Growth across residual blocks with BatchNorm is survivable, and only warns. So does up to
-    1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers.
+    1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers. And
+    so does as much on a side path that joins through zero weights.
     """
     needs_forward(model)
     needs_gradients(model)
@@ -53,8 +54,10 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
             if gains := remedy.last_batch_norms(model):
                 fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
-        elif _is_convolutional(model, batch_norms) and 1 < change < _CONVOLUTION_LEEWAY * limits.gradient_flow:
+        elif _is_convolutional(model, batch_norms) and 1 < change < _LEEWAY * limits.gradient_flow:
             severity, message = "warn", f"{message}, as BatchNorm makes it do"
+        elif model.onward[path.layers[-1]] in model.nudged and factor(change) < _LEEWAY * limits.gradient_flow:
+            severity, message = "warn", f"{message}, on a path that starts closed"
         yield Hit(
             severity,
             tuple(map(model.blame, positions)),

@@ -27,7 +27,8 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Shrink the head's weights.
 
     ## When it is fine
-    A pretrained head is confident by design, and drawn targets prove it wrong: that gets a note.
+    A pretrained head is confident by design, and drawn targets prove it wrong: that gets a note. Cosines
+    times a constant, as in margin losses, only warn.
     """
     loss = model.record.loss
     if loss.value is None:
@@ -60,6 +61,17 @@ def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -
         severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
     fix = ""
     source = model.largest_term(position)
-    if (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
+    if severity != "note" and _are_scaled_cosines(model, position):
+        severity, message = "warn", f"{message}; the scores are cosines times a constant, which no weights change"
+        fix = "a smaller scale or margin; or give loss.expected, if these are meant"
+    elif (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
         fix = f"{remedy.tensor(head.name)}.data.mul_({min(0.5, 0.5 / size):.2g})"
     yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)
+
+
+def _are_scaled_cosines(model: Structure, position: int) -> bool:
+    head = model.matrix_at(position)
+    if head is None or head.use.direct or (at := model.place(head)) > position:
+        return False
+    learned_scale = any(layer.parameters for layer in model.layers[at + 1 : position + 1])
+    return not learned_scale and any(model.layers[parent].has_unit_length for parent in model.feeding(at))

@@ -30,8 +30,8 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         too_small = 0 < given.rms < _SMALLEST and layer.signal < _SMALLEST and given.profile.zeros < 0.5
         if given.role == "input" and (too_large or too_small):
             message = (
-                f"{given.label} reaches {layer.label} with mean {number(given.mean)} and std {number(given.std)}, "
-                "not 0 and 1"
+                f"{given.label} has mean {number(given.mean)} and std {number(given.std)}, not 0 and 1, "
+                f"and is not rescaled before {layer.label}"
             )
             severity: Severity = (
                 "note" if model.normalized_at_once(position) and model.scale_is_removed(position) else "warn"

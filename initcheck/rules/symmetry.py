@@ -65,7 +65,8 @@ def _equal_tokens(model: Structure) -> Iterator[Hit]:
     """Opening a table draws its rows apart, and a gate that is still closed may make their gradients alike."""
     record = model.record
     seen = record.start if record.start.in_step.issuperset(record.gates) else record.opened
-    for table in (p for p in model.parameters.values() if p.name in seen.in_step and p.constant):
+    tables = [model.parameters[name] for name in sorted(seen.in_step) if model.parameters[name].constant]
+    for table in tables if any(layer.role == "attention" for layer in model.layers) else ():
         message = f"the rows of {table.name} are equal and get the same gradient, so they stay equal"
         fix = f"nn.init.normal_({remedy.tensor(table.name)}, std=0.02)"
         yield Hit("warn", (table.name,), message, 1.0, fix=fix, at=model.place(table), kind="tokens", mild=True)

@@ -86,7 +86,7 @@ def _rescaled(model: Structure, matrix: Parameter) -> bool:
 def _input_is_scaled_down(model: Structure, matrix: Parameter) -> bool:
     """By a constant, as before a muP readout: its output is far smaller than its gain would make it."""
     layer = model.layers[model.place(matrix)]
-    if layer.role != "weight" or layer.bent or len(layer.parents) != 1:
+    if model.place(matrix) not in model.heads or layer.role != "weight" or layer.bent or len(layer.parents) != 1:
         return False
     return 0 < layer.rms < model.layers[layer.parents[0]].rms * min(1.0, matrix.gain / LARGEST_GAIN)
 
@@ -108,4 +108,5 @@ def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     )
     peer = remedy.peer_std(model, matrix)
     fix = partial(remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS))
-    return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind)
+    hidden = model.normalized_at_once(position) and model.scale_is_removed(position)  # so it explains no later fault
+    return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind, mild=hidden)
