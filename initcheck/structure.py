@@ -10,9 +10,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import compress, pairwise, takewhile
+from itertools import compress, pairwise
 from typing import NamedTuple
 
+from initcheck import zero_starts
 from initcheck.record import MIXING, Layer, Parameter, Record
 
 _PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
@@ -91,18 +92,8 @@ class Structure:
 
     @cached_property
     def nudged(self) -> set[int]:
-        """Weights that start at zero while the signal goes round them, and what is made of their output alone.
-
-        A flow's couplings end so. They are on no path, since the probe chose their size when it opened them.
-        """
-        gates, found = set(self.record.gates), set()
-        for position, layer in enumerate(self.layers) if gates else ():
-            if layer.role in MIXING:
-                if not gates.isdisjoint(layer.parameters) and self._is_bypassed(position):
-                    found.add(position)
-            elif (parents := self.feeding(position)) and found.issuperset(parents):
-                found.add(position)
-        return found
+        """These are on no path, since the probe chose their size when it opened them."""
+        return zero_starts.bypassed(self)
 
     @cached_property
     def junctions(self) -> set[int]:
@@ -133,7 +124,7 @@ class Structure:
         last = {
             p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)
         }
-        last |= self._linear_tails()
+        last |= zero_starts.linear_tails(self)
         for position in sorted(self.live):
             parents = self.feeding(position)
             side_by_side = len(parents) > 1 and self.on_main.isdisjoint(parents)  # as a head and its adapter are
@@ -275,32 +266,6 @@ class Structure:
     @cached_property
     def _any_pretrained(self) -> bool:
         return any(parameter.pretrained for parameter in self.parameters.values())
-
-    def _linear_tails(self) -> set[int]:
-        """Weights that start at zero and all that follows them, where that is linear, as an upsampling is."""
-        gates, found = set(self.record.gates), set[int]()
-        for position in self.live if gates else ():
-            if self.layers[position].role == "weight" and not gates.isdisjoint(self.layers[position].parameters):
-                tail = [position, *takewhile(self._is_linear, self.following(position))]
-                found.update(tail if self.children[tail[-1]] == [self.end] and position in self.on_main else ())
-        return found
-
-    def _is_linear(self, position: int) -> bool:
-        return self.layers[position].role in ("weight", "adjust", "pool", "other") and not self.layers[position].bent
-
-    def _is_bypassed(self, position: int) -> bool:
-        """Later weights read it. Either the input reached the first of them anyway, or the loss reads it too."""
-        reached, read = {position}, False
-        for later in range(position + 1, self.end):
-            if reached.isdisjoint(self.layers[later].parents):
-                continue
-            if self.layers[later].role not in MIXING:
-                reached.add(later)
-            elif not read and any(self.record.start.layers[parent].signal > 0 for parent in self.feeding(later)):
-                return True
-            else:
-                read = True
-        return read and not reached.isdisjoint(self.seen.sinks)
 
     def _adjusted(self, position: int) -> bool:
         children = self.children[position]
