@@ -226,6 +226,8 @@ SOUND_LOSSES = {
     "summed the old way": lambda scores: F.cross_entropy(scores, LABELS, size_average=False),
     "not reduced the old way": lambda scores: F.cross_entropy(scores, LABELS, reduce=False).max(),
     "eight labels a sample": lambda scores: F.cross_entropy(scores, (torch.rand(48, 10) < 0.8).float()),
+    "no labels": lambda scores: F.cross_entropy(scores, torch.zeros(48, 10)) + scores.square().mean(),
+    "signed weights": lambda scores: F.cross_entropy(scores, torch.tensor([1.0, -1] * 5).expand(48, 10) + 1e-4),
     "a slight term": lambda scores: scores.square().mean() + 1e-3 * F.cross_entropy(50 * scores, LABELS),
     "positives apart": lambda scores: 2 * F.binary_cross_entropy_with_logits(scores - 4.6, torch.ones(48, 10)),
 }

@@ -74,6 +74,8 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
     axis = min(1, scores.ndim - 1)
     classes = scores.shape[axis]
     labels = targets.sum(axis).mean().item() if targets.is_floating_point() else 1  # in each sample
+    if targets.is_floating_point() and not (labels > 0 and targets.min() >= 0):  # such as a policy's advantages
+        return loss
     loss = loss._replace(expected=labels * math.log(classes), at_zero=labels * math.log(classes))
     counts = None
     if not (loss.drawn or targets.is_floating_point()):
