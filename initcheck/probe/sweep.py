@@ -107,7 +107,5 @@ def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
 def _left_behind(tracer: Tracer) -> str:
     for tensor, _ in tracer.strangers.values():
         if tensor.device not in tracer.anatomy.devices and (holder := tracer.anatomy.holder(tensor)):
-            return (
-                f"\n{holder} is not registered, so it stayed on {tensor.device}: see `explain unregistered-parameter`."
-            )
+            return f"\n{holder} is not registered, so it stayed on {tensor.device}. Use nn.ModuleList or nn.Parameter."
     return ""
