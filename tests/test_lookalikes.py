@@ -129,6 +129,7 @@ def test_a_cross_entropy_within_a_custom_loss_is_held_to_its_chance(temperature,
 
     report = check(Net(forward, left=nn.Linear(64, 64), right=nn.Linear(64, 64)), loss=loss)
     assert ("initial-loss" in failures(report), "initial-loss" in report.skipped) == (fails, not fails)
+    assert not any("weight" in cause.fix for cause in report.causes)  # the norm would undo that
 
 
 def test_a_high_loss_is_blamed_on_the_largest_term_of_the_output():
@@ -218,7 +219,7 @@ def test_a_margin_loss_starts_high_by_design(learned, severity):
 
     scale = nn.Parameter(torch.tensor(128.0)) if learned else 128
     report = check(Net(forward, body=mlp()[:-2], centres=nn.Parameter(torch.randn(10, 64)), scale=scale))
-    assert [f.severity for f in report.findings if f.rule == "initial-loss"] == [severity]
+    assert [(cause.rule, cause.severity) for cause in report.causes] == [("initial-loss", severity)]
 
 
 LABELS = torch.arange(48) % 10

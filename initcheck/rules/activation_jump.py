@@ -65,6 +65,8 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "gates shrink it by design"
     if position in model.heads and (change < 1 or layer.role not in ("weight", "adjust")):
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
+    if position in model.heads and layer.role == "adjust" and before.has_unit_length:
+        return "cosines need a scale, and the loss judges it"
     if position in model.junctions and layer.std < 10:
         return "another input joins there"
     if layer.role == "embedding" or (layer.std > 0 and source not in layer.parents and _reads_lookups(model, position)):

@@ -65,7 +65,11 @@ def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -
         severity, message = "warn", f"{message}; the scores are cosines times a constant, which no weights change"
         fix = "a smaller scale or margin; or give loss.expected, if these are meant"
     elif (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
-        fix = f"{remedy.tensor(head.name)}.data.mul_({min(0.5, 0.5 / size):.2g})"
+        shrink = f"{min(0.5, 0.5 / size):.2g}"
+        if model.scale_is_removed(model.place(head)):  # a smaller weight would change nothing
+            fix = f"scores * {shrink}  # shrink the gain or temperature after the last norm"
+        else:
+            fix = f"{remedy.tensor(head.name)}.data.mul_({shrink})"
     yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)
 
 
