@@ -63,6 +63,13 @@ def test_a_copy_that_has_begun_to_tell_its_classes_apart_is_kept():
     assert_kept(model, inputs, targets)
 
 
+def test_a_prototype_model_that_fits_its_labels_is_kept():
+    targets, centres = torch.arange(200) % 20, torch.randn(20, 64)
+    model = Net(lambda m, x, examples: -1e5 * torch.cdist(m.body(x), m.body(examples)), body=mlp(8, scale=0.3)[:-2])
+    recipe = initcheck.fix(model, (centres[targets] + torch.randn(200, 64) / 9, centres), targets, "cross_entropy")
+    assert "body.0.weight" in recipe.kept
+
+
 def test_scores_against_prototypes_are_no_sign_of_training():
     targets, centres = torch.arange(200) % 20, torch.randn(20, 64)
     model = Net(lambda m, x, examples: -torch.cdist(m.body(x), m.body(examples)), body=mlp(8, scale=0.3)[:-2])

@@ -58,7 +58,7 @@ def _fits_the_labels(model: Structure) -> bool:
     # Scores against other samples, as of prototypes, favour the right class with no training.
     head = None if loss.scores is None else model.matrix_at(loss.scores)
     has_head = head is not None and head.use.fan_out == model.layers[loss.scores or 0].units
-    return has_head and (leads or loss.fit > _FITS) and not any(p.aliases for p in model.fresh_tables)
+    return (leads or (has_head and loss.fit > _FITS)) and not any(p.aliases for p in model.fresh_tables)
 
 
 def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[str]:
