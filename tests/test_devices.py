@@ -9,9 +9,11 @@ import torch
 from models import CONFIGS, DEEP_MODELS, Net, check, edited, mlp, rules_of, same, snapshot
 from test_rules import FAULTS, HEALTHY
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 import initcheck
+from initcheck.probe import moments
 from initcheck.spec import construct
 
 pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
@@ -70,6 +72,33 @@ def waits_of(run):
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_spec_gives_the_cpus_verdict_and_figures(run_json, config):
     assert_close(run_json(config, "--device", DEVICE), run_json(config))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("offset", "scale", "passes"),
+    [(0, 1, 1), (25, 1, 1), (0, 0, 1), (1000, 1, 2), (0.1, 0, 2), (0, 1e30, 2), (0, 1e-30, 2)],
+)
+def test_a_large_layers_figures_are_exact(dtype, offset, scale, passes):
+    values, calls = (torch.randn(4100, 1031) * scale + offset).to(dtype), []
+    model = Net(lambda m, x: calls.append(0) or m.head(x), head=nn.Linear(1031, 1)).to(DEVICE, dtype)
+    report = check(model, values, loss=lambda scores, _: scores.float().sum()).to_dict()
+    exact, layer, weight = values.double(), report["layers"][0], model.head.weight.double()
+    assert layer["std"] == pytest.approx(exact.std().item(), rel=1e-4, abs=1e-15 * offset)
+    assert abs(layer["mean"] - exact.mean().item()) <= 1e-6 * exact.abs().max().item()
+    assert report["parameters"][0]["std"] == pytest.approx(weight.std().item(), rel=1e-5)
+    assert report["parameters"][0]["grad_norm"] == pytest.approx(exact.sum(0).norm().item(), rel=0.01, abs=0)
+    assert len(calls) == passes
+
+
+@pytest.mark.parametrize("scale", [1, 1e30, 1e-30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_norms_are_exact_at_any_scale(dtype, scale):
+    values = (torch.randn(300, 1001) * scale).to(dtype)
+    parts = [values, values.T, values[:, ::3], values[0].expand(9, -1), values[0]]
+    there = values.to(DEVICE)
+    found = moments.norms([there, there.T, there[:, ::3], there[0].expand(9, -1), there[0]])
+    assert found == pytest.approx([part.double().norm().item() for part in parts], rel=1e-9, abs=0)
 
 
 @pytest.mark.parametrize("kind", DEEP_MODELS)
@@ -199,10 +228,38 @@ def test_an_unwritten_index_never_reaches_a_kernel():
     assert torch.ones(3, device=DEVICE).sum() == 3
 
 
+@pytest.mark.parametrize(
+    ("forward", "options", "message"),
+    [
+        (lambda m, ids: m.table(ids + 1), {}, "layer table .* an index is 48, outside 0 to 47"),
+        (lambda m, ids: m.table(ids) + m.table(ids - 1), {}, "an index is -1"),
+        (lambda m, ids: m.table(torch.arange(49, device=DEVICE)), {}, "an index is 48"),
+        (lambda m, ids: F.one_hot(ids, 10) * m.table(ids), {}, "a label is 47, outside 0 to 9"),
+        (lambda m, ids: m.table(ids), {"targets": torch.arange(48) % 11}, "the loss .* a label is 10, outside 0 to 9"),
+        (lambda m, ids: m.table(ids), {"targets": torch.ones(48, 10), "loss": nn.BCELoss()}, "a probability is -"),
+        (lambda m, ids: m.table(m.table(ids).multinomial(1)), {}, "a probability is -"),
+    ],
+)
+def test_a_value_out_of_range_is_named_and_the_device_survives(forward, options, message):
+    with pytest.raises(initcheck.InitcheckError, match=message):
+        check(Net(forward, table=nn.Embedding(48, 10)).to(DEVICE), torch.arange(48), **options)
+    assert not getattr(BACKEND, "asserted", False)
+    assert torch.ones(3, device=DEVICE).sum() == 3
+
+
+def test_ignored_labels_are_in_range():
+    assert check(mlp().to(DEVICE), targets=torch.tensor([-100, 9, 0] * 16)).verdict != "fail"
+
+
 def test_a_layer_that_was_left_behind_is_named():
     model = Net(lambda m, x: m.head(m.hidden[0](x)), hidden=[nn.Linear(64, 64)], head=nn.Linear(64, 10))
     with pytest.raises(initcheck.InitcheckError, match="hidden is not registered"):
         check(model.to(DEVICE))
+
+
+def test_nan_that_the_loss_would_assert_on_is_the_finding():
+    model = mlp(40, scale=15).append(nn.Sigmoid()).to(DEVICE)
+    assert "non-finite" in rules_of(check(model, targets=torch.ones(48, 10), loss=nn.BCELoss()))
 
 
 def test_a_weight_that_is_not_finite_is_found():

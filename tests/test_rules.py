@@ -526,3 +526,21 @@ def test_attention_is_measured_when_an_empty_tensor_stands_for_the_packed_weight
 
     model = Net(forward, **{name: he(nn.Linear(64, 64, False), 5) for name in ("q", "k", "v", "out")})
     assert "attention-saturated" in [f.rule for f in check(model, **SEQUENCES).findings]
+
+
+def test_nan_that_a_later_step_raises_on_is_traced_to_its_cause():
+    def sampling(encoder):
+        return Net(
+            lambda m, x: m.decoder(torch.distributions.Normal(m.encoder(x), 1).rsample()),
+            encoder=encoder,
+            decoder=nn.Linear(10, 10),
+        )
+
+    model = sampling(mlp(40, scale=15))
+    report = check(model)
+    assert [cause.rule for cause in report.causes] == ["weight-scale"]
+    assert "non-finite" in rules_of(report)
+    assert {"zero-gradient", "initial-loss", "gradient-flow", "nothing-judged"} <= report.skipped.keys()
+    assert initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy").after.verdict != "fail"
+    with pytest.raises(initcheck.InitcheckError, match="cannot be multiplied"):
+        check(sampling(nn.Linear(64, 7)))

@@ -76,7 +76,7 @@ def test_figures_match_float64(make, shape, labels):
 def test_moments_hold_at_any_scale(power, offset, count, dtype):
     values = ((torch.randn(count, generator=torch.Generator().manual_seed(1)) + offset) * 10.0**power).to(dtype)
     exact = values.double()
-    meter = Meter(1, waits=False)
+    meter = Meter(1)
     with np.errstate(all="ignore"):
         reading = meter.read("", values, values, 0)
         meter.read_gradient(reading, values)

@@ -104,6 +104,7 @@ class Graph:
                 self.hooks.append(hook)
 
     def freeze(self) -> tuple[Layer, ...]:
+        self.meter.collect()
         nodes, readings = self.nodes, [node.reading for node in self.nodes]
         bounds = [ops.SATURATION.get(node.traits.activation or "", samples.UNBOUNDED) for node in nodes]
         profiles = samples.profiles([reading.grid for reading in readings], bounds)

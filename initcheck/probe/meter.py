@@ -4,6 +4,8 @@ On a CPU the cost is calls for a small tensor, and trips through memory for a la
 is measured by NumPy, whose calls are cheaper. A large one waits for the next op: if that is a batch
 norm, it has done the work already. The figures of all norms are then worked out together, since every
 call is slow just after an op has emptied the caches.
+
+On a GPU a large tensor's sum is taken in float32, and whether that was enough shows only after the pass.
 """
 
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from initcheck import progress
 from initcheck.probe import batch_norm, moments, samples
 
 _SMALL = 10_000  # past this, NumPy's dot product may start threads of its own
+_LARGE_ON_DEVICE = 1 << 22
 _ONES = np.ones(_SMALL, np.float32)
 _FITS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -59,9 +62,11 @@ class _Seen(NamedTuple):
 
 
 class Meter:
-    def __init__(self, batch: int, *, waits: bool) -> None:
-        self.batch, self._waits = batch, waits
-        self.missed = False  # code that the tracer cannot see overwrote a waiting tensor
+    def __init__(self, batch: int, *, waits: bool = False, hurries: bool = False) -> None:
+        """One that `waits` for norms or `hurries` on a GPU may miss a figure, which takes another pass without."""
+        self.batch, self._waits, self._hurries = batch, waits, hurries
+        self.missed = False
+        self._summed: list[tuple[Reading, int, tuple[Tensor, Tensor]]] = []
         self._waiting: _Waiting | None = None
         self._normed: list[_Normed] = []
         self._last_gradient: _Seen | None = None
@@ -82,6 +87,8 @@ class Meter:
         elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
             self.catch_up()
             self._waiting = _Waiting(reading, tensor, tensor._version)
+        elif self._hurries and moments.stays_on_device(values) and values.numel() > _LARGE_ON_DEVICE:
+            self._summed.append((reading, values.numel(), moments.sum_and_norm(values)))
         else:
             reading.mean_and_std = moments.mean_and_std(values)
         return reading
@@ -98,7 +105,7 @@ class Meter:
         """Call it before any op that might change an activation."""
         if self._waiting:
             (reading, tensor, version), self._waiting = self._waiting, None
-            self.missed |= tensor._version != version
+            self.missed |= tensor._version != version  # code that the tracer cannot see overwrote it
             reading.mean_and_std = moments.mean_and_std(tensor.detach())
 
     def settle(self) -> None:
@@ -112,6 +119,14 @@ class Meter:
                 norm.before.mean_and_std = before or moments.mean_and_std(norm.saved.source.detach())
             if norm.after:
                 norm.after.mean_and_std = after or moments.mean_and_std(norm.saved.output_again())
+
+    def collect(self) -> None:
+        """Call it last. It waits for the device."""
+        arrived = map(float, samples.arrays([part for *_, parts in self._summed for part in parts]))
+        for reading, count, _ in self._summed:
+            pair = moments.from_sum_and_norm(next(arrived), next(arrived), count)
+            self.missed |= pair is None
+            reading.mean_and_std = pair or reading.mean_and_std
 
     def read_gradient(self, reading: Reading, gradient: Tensor | None) -> None:
         if gradient is None:  # an unused output of an op with several

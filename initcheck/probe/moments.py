@@ -2,7 +2,7 @@
 
 Float32 sums are fast, but overflow, underflow, and cancel when the mean dwarfs the std. So they are
 tried first and checked; float64 takes over where they cannot be trusted. On a GPU that check would
-wait for the device, so float64 is used at once and the results stay there until `fetch`.
+wait for the device, so float64 is used at once, and the results stay there until `fetch`.
 """
 
 import math
@@ -51,10 +51,23 @@ def mean_and_std(tensor: Tensor) -> Pending:
 def norm(tensor: Tensor) -> Pending:
     """The L2 norm, as the first of a pair so that `fetch` serves both."""
     if stays_on_device(tensor):
-        parts = [vector_norm(chunk, dtype=torch.float64) for chunk in _flat(tensor).split(_DEVICE_CHUNK)]
-        return (parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))).expand(2)
+        return _wide_norm(tensor).expand(2)
     chunks = _float32_rows(tensor, _DEVICE_CHUNK if tensor.dtype == torch.float32 else CHUNK)
     return from_squares(sum(map(_squares, chunks)), tensor)
+
+
+def _wide_norm(tensor: Tensor) -> Tensor:
+    """The only reduction that widens to float64 as it reads. The others make a float64 copy first."""
+    return torch._foreach_norm([_flat(tensor)], 2, dtype=torch.float64)[0]
+
+
+def sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Left on the device, for `from_sum_and_norm`. It moves a third of the bytes that `in_float64` does."""
+    return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)), _wide_norm(tensor)
+
+
+def from_sum_and_norm(total: float, length: float, count: int) -> Pair | None:
+    return from_sums(total, length * length, count, least_share=1e-3) if length else (0.0, 0.0)
 
 
 def from_squares(squares: float, tensor: Tensor) -> Pair:
@@ -87,10 +100,10 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     return [pair[0] for pair in fetch([found[position] for position in range(len(tensors))])]
 
 
-def from_sums(total: float, squares: float, count: int) -> Pair | None:
-    """Mean and std from float32 sums, or None where those cannot be trusted."""
+def from_sums(total: float, squares: float, count: int, least_share: float = 0.1) -> Pair | None:
+    """Mean and std from float32 sums. None if those are out of range, or the variance is too small a share of them."""
     deviations = squares - total * total / count
-    if count > 1 and in_range(squares, count) and deviations > 0.1 * squares:
+    if count > 1 and in_range(squares, count) and deviations > least_share * squares:
         return total / count, math.sqrt(deviations / (count - 1))
     return None
 

@@ -1,6 +1,8 @@
 """One traced forward and backward pass that leaves the model as it was."""
 
+import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +35,11 @@ class Sweep(NamedTuple):
 
 
 def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None = None) -> Sweep:
-    meter = Meter(task.batch, waits=not anatomy.distributed)  # ranks could not agree on a second try
+    meter = Meter(task.batch, waits=not anatomy.distributed, hurries=True)  # FSDP frees what a norm's figures need
     with np.errstate(all="ignore"):  # each sum is checked for overflow
         found = _sweep(anatomy, task, meter, after_forward)
-        return _sweep(anatomy, task, Meter(task.batch, waits=False), after_forward) if meter.missed else found
+        missed = any(sharded.from_all(anatomy, meter.missed)) if anatomy.distributed else meter.missed
+        return _sweep(anatomy, task, Meter(task.batch), after_forward) if missed else found
 
 
 def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[], None] | None) -> Sweep:
@@ -46,8 +49,13 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
         tracer = Tracer(anatomy, graph, undo)
         try:
             _enter_inputs(graph, task)
-            with quick_half_products(anatomy, task.autocast):
-                objective, outputs = _forward(tracer, task)
+            try:
+                with quick_half_products(anatomy, task.autocast):
+                    objective, outputs = _forward(tracer, task)
+            except InitcheckError:
+                if anatomy.distributed or not (found := _up_to_nan(tracer)):
+                    raise
+                return found
             meter.settle()
             if after_forward:
                 after_forward()
@@ -70,6 +78,17 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     unseen = (name for name in seen.grad_norms if name not in tracer.touches and anatomy.parameters[name].ndim > 1)
     uses = dict.fromkeys(unseen, Use("hidden")) | tracer.uses
     return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
+
+
+def _up_to_nan(tracer: Tracer) -> Sweep | None:
+    """Distributions, BCELoss and asserts raise on NaN. Then the NaN is the finding, and the layers show its cause."""
+    with suppress(RuntimeError):  # a GPU that has asserted or is full
+        tracer.graph.meter.settle()
+        layers = tracer.graph.freeze()
+        if layers and layers[-1].role != "input" and math.isnan(layers[-1].mean):
+            seen = Pass(layers, (len(layers) - 1,), (), {}, False, cut_short=True)
+            return Sweep(seen, Loss("none"), tracer.uses, tracer.buffers_read, (), [])
+    return None
 
 
 def _enter_inputs(graph: Graph, task: Task) -> None:

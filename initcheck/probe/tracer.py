@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from initcheck import progress
-from initcheck.probe import ops, roles
+from initcheck.probe import bounds, ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag
 from initcheck.probe.leak import mixes_samples
@@ -61,6 +61,7 @@ class Tracer(TorchFunctionMode):
         self.choosers: set[int] = set()
         self.detached: set[int] = set()
         self.suspects: list[tuple[str, Mixing]] = []
+        self._guarded: set[tuple] = set()
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -106,6 +107,8 @@ class Tracer(TorchFunctionMode):
             self._keep_before_write(tensor, op)
         if op != "batch_norm" and found and (found[0].ndim or len(found) > 1):  # not for a norm's step counter
             self.graph.meter.catch_up()
+        if op in bounds.ASSERTING and operands:
+            self._guard(op, args, kwargs, operands)
         result = func(*args, **kwargs)
         outputs = [args[0]] if op == "setitem" else tensors_in(result)
         if outputs and operands:
@@ -117,6 +120,14 @@ class Tracer(TorchFunctionMode):
     @property
     def _here(self) -> str:
         return self.stack[-1].name if self.stack else ""
+
+    def _guard(self, op: str, args: tuple, kwargs: dict, operands: list[tuple[Tensor, Tag]]) -> None:
+        """What each block does alike is looked at once, unless it is given the batch itself."""
+        if not operands[0][0].is_cpu:
+            like = (op, *(tensor.shape for tensor, _ in operands))
+            if like not in self._guarded or not self.stack or any(t.from_input and not t.parents for _, t in operands):
+                self._guarded.add(like)
+                bounds.require_in_bounds(op, [tensor for tensor, _ in operands], args, kwargs)
 
     def _first_sight(self, tensor: Tensor) -> Tag:
         name = self.anatomy.first_name.get(id(tensor))

@@ -129,7 +129,10 @@ def _reduce_rows(values: Tensor) -> Tensor:
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     if rows.dtype == torch.float32 and rows.numel() <= moments.CHUNK:
         return torch.stack([rows.sum(1), torch.linalg.vector_norm(rows, dim=1)])
-    step = max(1, moments.CHUNK * (1 if rows.is_cpu else 32) // rows.shape[1])
+    if rows.is_cuda and rows.itemsize in (2, 4):  # its kernels widen as they read
+        lengths = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
+        return torch.stack([rows.sum(1, dtype=torch.float32), lengths])
+    step = max(1, moments.CHUNK // rows.shape[1])
     result = rows.new_empty(2, len(rows), dtype=torch.float32)
     # One buffer serves all chunks: a fresh one for each would scatter the heap.
     wide = None if rows.dtype == torch.float32 else torch.empty_like(rows[:step], dtype=torch.float32)

@@ -108,7 +108,13 @@ def needs_forward(model: Structure) -> None:
         raise Skipped("no layer lies between the input and the loss")
 
 
+def needs_whole_pass(model: Structure) -> None:
+    if model.seen.cut_short:
+        raise Skipped(f"the forward pass raised after {model.layers[-1].label}")
+
+
 def needs_gradients(model: Structure) -> None:
+    needs_whole_pass(model)
     if not model.seen.went_back:
         raise Skipped("the loss has no gradient")
     if not math.isfinite(sum(model.seen.grad_norms.values())):

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from initcheck.record import Loss
 from initcheck.rules import remedy
-from initcheck.rules.base import Hit, Severity, Skipped, number, ratio, rule
+from initcheck.rules.base import Hit, Severity, Skipped, needs_whole_pass, number, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -30,6 +30,7 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     A pretrained head is confident by design, and drawn targets prove it wrong: that gets a note. Cosines
     times a constant, as in margin losses, only warn.
     """
+    needs_whole_pass(model)
     loss = model.record.loss
     if loss.value is None:
         raise Skipped("no loss is given")

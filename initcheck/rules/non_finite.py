@@ -11,7 +11,8 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """NaN or Inf appears in the forward or the backward pass.
 
     ## What it checks
-    The outputs, the loss and every gradient. It names the layer where the first bad value is made.
+    The outputs, the loss and every gradient. It names the layer where the first bad value is made, also when
+    a later step raises on it, as BCELoss and distributions do.
 
     ## Why it matters
     One optimizer step spreads it to every weight.
@@ -32,6 +33,7 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         message = (
             f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.label} ({layer.dtype})"
         )
+        message += ", and a later step raises" * start.cut_short
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
         yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position, alone=not _out_of_range(model))

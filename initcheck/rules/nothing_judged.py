@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import Hit, Skipped, rule
+from initcheck.rules.base import Hit, Skipped, needs_whole_pass, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -20,6 +20,7 @@ def nothing_judged(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## How to fix it
     Check the eager model, or the hidden part by itself, and make sure that the output depends on the input.
     """
+    needs_whole_pass(model)
     reached = [p for p in model.parameters.values() if len(p.shape) > 1 and p.grad_norm is not None]
     hidden = [p for p in reached if p.use.job == "hidden"]
     modules = tuple(dict.fromkeys(p.module for p in hidden))

@@ -4,7 +4,7 @@ from functools import partial
 
 from initcheck.record import Parameter
 from initcheck.rules import remedy
-from initcheck.rules.base import Hit, Skipped, rule
+from initcheck.rules.base import Hit, Skipped, needs_whole_pass, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure, role_of
 
@@ -28,6 +28,7 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## When it is fine
     Frozen parameters; experts, layers or heads that this batch skipped; outputs that this loss does not read.
     """
+    needs_whole_pass(model)
     record, seen = model.record, model.record.opened
     trainable = [p for p in model.parameters.values() if p.trainable]
     if not trainable:
