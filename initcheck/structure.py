@@ -14,7 +14,7 @@ from itertools import compress, pairwise
 from typing import NamedTuple
 
 from initcheck import zero_starts
-from initcheck.record import MIXING, Layer, Parameter, Record
+from initcheck.record import MIXING, Layer, Parameter, Record, Role
 
 _PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
 _NUMBER = re.compile(r"\d+")
@@ -41,11 +41,11 @@ class Structure:
             self.children[sink].append(self.end)
         self.onward = self._post_dominators()
 
-    def upstream(self, positions: tuple[int, ...]) -> set[int]:
-        """These layers and all that feed them."""
+    def upstream(self, positions: tuple[int, ...], *, up_to: tuple[Role, ...] = ()) -> set[int]:
+        """These layers and all that feed them, as far back as the first with one of these roles."""
         found = set(positions)
         for position in range(len(self.layers) - 1, -1, -1):
-            if position in found:
+            if position in found and self.layers[position].role not in up_to:
                 found.update(self.layers[position].parents)
         return found
 

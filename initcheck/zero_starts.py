@@ -17,7 +17,7 @@ def bypassed(model: Structure) -> set[int]:
     """Zero weights that the signal goes round, as in a flow's coupling, and what is made of their output alone."""
     if not (closed := _closed(model)):
         return set()
-    found, read_by_loss = set(), _read_by_loss(model)
+    found, read_by_loss = set(), model.upstream(model.seen.sinks, up_to=MIXING)
     for position, layer in enumerate(model.layers):
         if position in closed and (reader := _first_reader(model, position)) is not None:
             signals = (model.record.start.layers[parent].signal for parent in model.feeding(reader))
@@ -57,12 +57,3 @@ def _first_reader(model: Structure, position: int) -> int | None:
                 return later
             reached.add(later)
     return None
-
-
-def _read_by_loss(model: Structure) -> set[int]:
-    """By some route with no weights on it."""
-    found = set(model.seen.sinks)
-    for position in range(model.end - 1, -1, -1):
-        if position in found and model.layers[position].role not in MIXING:
-            found.update(model.layers[position].parents)
-    return found

@@ -19,7 +19,8 @@ class TokenGradients:
 
     def __init__(self, tracer: Tracer) -> None:
         self._sizes: dict[str, Tensor] = {}
-        for name, use in tracer.uses.items():
+        attends = any(node.role == "attention" for node in tracer.graph.nodes)
+        for name, use in tracer.uses.items() if attends else ():
             if use.job in ("other", "bias") and _could_be_tokens(table := tracer.anatomy.parameters[name]):
                 tracer.graph.hooks.append(table.register_hook(partial(self._read, name)))
 

@@ -66,7 +66,7 @@ def _equal_tokens(model: Structure) -> Iterator[Hit]:
     record = model.record
     seen = record.start if record.start.in_step.issuperset(record.gates) else record.opened
     tables = [model.parameters[name] for name in sorted(seen.in_step) if model.parameters[name].constant]
-    for table in tables if any(layer.role == "attention" for layer in model.layers) else ():
+    for table in tables:
         message = f"the rows of {table.name} are equal and get the same gradient, so they stay equal"
         fix = f"nn.init.normal_({remedy.tensor(table.name)}, std=0.02)"
         yield Hit("warn", (table.name,), message, 1.0, fix=fix, at=model.place(table), kind="tokens", mild=True)
