@@ -55,6 +55,7 @@ class Traits(NamedTuple):
     activation: str | None = None
     slope: float = 0.0  # of a leaky activation
     convolves: bool = False
+    reads_parent: bool = False  # a weight layer whose input is its parent's output, at most rearranged
     epsilon: float = 0.0  # of a norm
     over_batch: bool = False  # a norm that takes its statistics from the batch
     rate: float = 0.0  # of dropout

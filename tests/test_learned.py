@@ -63,6 +63,28 @@ def test_a_copy_that_has_begun_to_tell_its_classes_apart_is_kept():
     assert_kept(model, inputs, targets)
 
 
+def test_a_copied_body_that_amplifies_its_data_is_kept_under_a_new_head():
+    targets = torch.arange(256) % 10
+    inputs = torch.randn(10, 128)[targets] + torch.randn(256, 128)
+    model = copy.deepcopy(trained(mlp(7, width=128), inputs, targets, 25, 5e-4))
+    nn.init.normal_(model[-1].weight, std=3)
+    body = snapshot(model[:-1])
+    recipe = initcheck.fix(model, inputs, targets, "cross_entropy")
+    assert same(snapshot(model[:-1]), body)
+    assert "0.weight" in recipe.kept
+    assert model[-1].weight.std() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("forward", "mean"), [(lambda m, x: m.fc(2 * x).relu(), 0), (lambda m, x: m.fc(x).relu(), 0.04)]
+)
+def test_a_constant_factor_or_a_mean_is_no_sign_of_training(forward, mean):
+    model = nn.Sequential(*(Net(forward, fc=he(nn.Linear(64, 64))) for _ in range(12)), nn.Linear(64, 10))
+    for block in model[:-1]:
+        block.fc.weight.data += mean
+    assert "1.fc.weight" in initcheck.fix(model, *labelled(), "cross_entropy").choices
+
+
 def test_a_prototype_model_that_fits_its_labels_is_kept():
     targets, centres = torch.arange(200) % 20, torch.randn(20, 64)
     model = Net(lambda m, x, examples: -1e5 * torch.cdist(m.body(x), m.body(examples)), body=mlp(8, scale=0.3)[:-2])

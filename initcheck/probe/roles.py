@@ -60,7 +60,10 @@ def _all_as(job: Job, call: Call) -> list[tuple[Tag, Use]]:
 
 
 def _weighted(call: Call, weight: Tensor, use: Use) -> Meaning:
-    return Meaning("weight", uses=[(tag, use if t is weight else Use("bias")) for t, tag in call.learned])
+    uses = [(tag, use if t is weight else Use("bias")) for t, tag in call.learned]
+    return Meaning(
+        "weight", Traits(convolves=call.op in ops.CONVOLUTIONS, reads_parent=call.operands[0][1].exact), uses
+    )
 
 
 def _linear(call: Call, graph: Graph) -> Meaning:
@@ -72,9 +75,7 @@ def _linear(call: Call, graph: Graph) -> Meaning:
 def _convolution(call: Call, graph: Graph) -> Meaning:
     weight, transposed = call.argument(1, "weight"), "transpose" in call.op
     fans = convolution_fans(weight.shape, call.argument(6, "groups", 1), call.argument(3, "stride", 1), transposed)
-    found = _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
-    found.traits = Traits(convolves=True)
-    return found
+    return _weighted(call, weight, Use("matrix", None, *fans, int(transposed)))
 
 
 def _matmul(call: Call, graph: Graph) -> Meaning:

@@ -1,7 +1,7 @@
 """From findings to a recipe that the probe has checked.
 
 Candidates are tried from the least change to the most: only the tensors that a finding blames; the
-conventional scheme for every weight; that, calibrated on the batch; and schemes for very deep stacks.
+conventional scheme for every weight; schemes for very deep stacks; and the conventional one, calibrated on the batch.
 """
 
 from collections.abc import Iterator
@@ -61,8 +61,11 @@ def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
     model = trial.report.structure
     assert model is not None
     if special := deep.choices(trial.report):
-        yield bench.attempt("The stack is too deep for the usual schemes", choices | special)
-    elif trial.report.causes and (sizes := conventional.target_sizes(model, trial.choices)):
+        yield (deeper := bench.attempt("The stack is too deep for the usual schemes", choices | special))
+        if deeper.report.verdict != "fail":
+            return
+        bench.apply(trial.choices)
+    if trial.report.causes and (sizes := conventional.target_sizes(model, trial.choices)):
         factors = calibrate(bench.case.model, bench.case.task, sizes)
         yield bench.attempt(
             "Each weight gets the scheme for what follows it, calibrated on the batch",

@@ -7,6 +7,7 @@ are enough to leave it alone.
 import math
 from collections.abc import Callable, Mapping
 from itertools import pairwise
+from statistics import median_low
 
 from torch import Tensor
 
@@ -21,6 +22,9 @@ _LEAD = 1.2  # nats a label, which takes four classes: a random function often t
 _FITS = 4.5  # standard errors, which takes six classes, but shows long before the loss falls
 _WRITES = 50  # an initializer writes a tensor a few times, and an optimizer once a step
 _ALIGNED, _UNRELATED = 6.0, 2.0  # standard errors
+_AMPLIFIES = 3.0  # standard errors
+_ROUNDING = 0.02  # of a layer's size: a smaller spread may be bfloat16's
+_SAMPLED = 128  # units, at most, that a spread comes from
 _PAIRS = 12
 _Score = Callable[[Parameter], float | None]  # of a matrix with the one before it
 
@@ -40,6 +44,9 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
         modules = stepped | {p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair}
     elif stepped or fits or _are_aligned(model, score):
         modules -= _new_at_the_end(model, score, modules if fits else stepped)
+    elif _amplification(model) > _AMPLIFIES:  # too faint to tell one hidden layer from another
+        hidden = {p.module for p in model.matrices if model.place(p) not in model.heads}
+        modules -= _new_at_the_end(model, score, hidden)
     else:
         return frozenset()
     return frozenset(p.name for p in model.parameters.values() if p.std > 0 and p.module in modules)
@@ -49,6 +56,28 @@ def _are_aligned(model: Structure, score: _Score) -> bool:
     some = model.matrices[1 :: 1 + len(model.matrices) // _PAIRS]
     scores = [value for value in map(score, some) if value is not None]
     return bool(scores) and max(*scores, sum(scores) / math.sqrt(len(scores))) > _ALIGNED
+
+
+def _amplification(model: Structure) -> float:
+    """In standard errors, how much more of this batch most layers pass on than independent draws of their size do."""
+    excesses = [excess for matrix in model.matrices if (excess := _excess(model, matrix)) is not None]
+    independent = min(len(excesses), _PAIRS)  # blocks on one stream share their sample's luck
+    return median_low(excesses) * math.sqrt(independent) if independent > 2 else 0.0
+
+
+def _excess(model: Structure, matrix: Parameter) -> float | None:
+    """Of the output's size and of its spread across samples. At worst each is known from one value for each unit."""
+    layers, row_sum = model.record.start.layers, matrix.mean * matrix.use.fan_in
+    layer = layers[model.place(matrix)]
+    if not (layer.traits.reads_parent and matrix.use.direct and abs(row_sum) < 3 * matrix.gain) or matrix.clones:
+        return None
+    given = layers[layer.parents[0]]
+    if not all(0 < _ROUNDING * each.rms < each.profile.spread < math.inf for each in (given, layer)):
+        return None
+    gain = math.hypot(matrix.gain, row_sum * given.mean / given.rms)
+    biases = (model.parameters[name].rms for name in layer.parameters if name != matrix.name)
+    size, spread = math.hypot(gain * given.rms, *biases), gain * given.profile.spread
+    return math.log(layer.rms / size * layer.profile.spread / spread) * math.sqrt(min(layer.units, _SAMPLED))
 
 
 def _fits_the_labels(model: Structure) -> bool:
