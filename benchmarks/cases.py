@@ -24,11 +24,11 @@ def cases(*sets, expect=None):
 
 
 @contextmanager
-def built(case, seed=0):
+def built(case, seed=0, device="cpu"):
     data = {**case["spec"], "seed": seed}
     source = Source(case["id"], Spec.model_validate(data), data, HOME / "cases.jsonl")
     with user_code(source), redirect_stdout(sys.stderr):
-        yield build(source, torch.device("cpu")).case
+        yield build(source, torch.device(device)).case
 
 
 def tally(measure, held):

@@ -1,6 +1,6 @@
 """`initcheck.check` and its peers, as multiples of a bare forward and backward pass.
 
-    python benchmarks/speed.py [--peers] [MODEL...]
+    python benchmarks/speed.py [--peers] [--cuda] [MODEL...]
 
 Each round times the bare pass and then each tool, and the median of the rounds' ratios is printed.
 The peers come from PyPI: pip install torchmortem syndset torchtest2 torchlens
@@ -15,6 +15,7 @@ import warnings
 from statistics import median
 
 import torch
+from memory import KEYS, SIZES
 from torch import nn
 from torch.nn import functional as F
 
@@ -39,6 +40,10 @@ def language(name, shape, **config):
     return Logits(name, **config), torch.randint(8000, shape), torch.randint(8000, (shape[0] * shape[1],))
 
 
+def in_bfloat16(name, shape, **config):
+    return language(name, shape, dtype=torch.bfloat16, **config)
+
+
 def vision(name, batch=4):
     import torchvision
 
@@ -53,6 +58,7 @@ def mlp(depth):
     return model[:-1], torch.randn(32, 256), torch.randint(256, (32,))
 
 
+BUDGET = {"cpu": 30, "cuda": 4}  # seconds of rounds for each tool
 LLAMA = {
     "vocab_size": 8000,
     "hidden_size": 768,
@@ -79,6 +85,16 @@ MODELS = {
     # These have gates, so they take a second pass.
     "convnext_tiny": lambda: vision("convnext_tiny"),
     "vit_b_32": lambda: vision("vit_b_32", 8),
+}
+# What fills a large GPU. The language models are in bfloat16.
+ON_GPU = {
+    "gpt2_32x1024": lambda: in_bfloat16("gpt2", (32, 1024)),
+    "llama1b_8x2048": lambda: in_bfloat16("llama", (8, 2048), **dict(zip(KEYS, SIZES["1.1b"], strict=True))),
+    "llama7b_2x2048": lambda: in_bfloat16("llama", (2, 2048)),
+    "resnet50_512": lambda: vision("resnet50", 512),
+    "efficientnet_b0_384": lambda: vision("efficientnet_b0", 384),
+    "densenet121_256": lambda: vision("densenet121", 256),
+    "swin_t_256": lambda: vision("swin_t", 256),
 }
 
 
@@ -126,31 +142,38 @@ def seconds(tool, model, inputs, targets):
     with contextlib.redirect_stdout(io.StringIO()):
         tool(model, inputs, targets)
     model.zero_grad()
+    if inputs.is_cuda:
+        torch.cuda.synchronize()
     return time.perf_counter() - began
 
 
-def compare(name, tool):
+def compare(name, tool, device):
     torch.manual_seed(0)
-    subject = MODELS[name]()
+    with torch.device(device):
+        subject = (MODELS | ON_GPU)[name]()
     try:
         once = seconds(bare, *subject) + seconds(tool, *subject)
     except Exception as error:
         return f"{tool.__name__} raises {type(error).__name__}"
-    rounds = [(seconds(bare, *subject), seconds(tool, *subject)) for _ in range(min(max(int(30 / once), 3), 60))]
+    count = min(max(int(BUDGET[device] / once), 3), 60)
+    rounds = [(seconds(bare, *subject), seconds(tool, *subject)) for _ in range(count)]
     ratio, base = median(took / base for base, took in rounds), median(base for base, _ in rounds)
     return f"initcheck {ratio:.2f} (bare {base:.3f} s)" if tool is ours else f"{tool.__name__} {ratio:.1f}"
 
 
 def main(arguments):
     warnings.simplefilter("ignore")
-    for name in [argument for argument in arguments if argument in MODELS] or MODELS:
+    device = "cuda" if "--cuda" in arguments else "cpu"
+    usual = MODELS if device == "cpu" else [*ON_GPU, "gpt2", "resnet50", "mlp100"]
+    for name in [argument for argument in arguments if argument in MODELS | ON_GPU] or usual:
         if "--torchlens" in arguments:
-            print(compare(name, torchlens))
+            print(compare(name, torchlens, device))
             continue
         peers = (torchmortem, syndset, torchtest2) if "--peers" in arguments else ()
-        cells = [compare(name, tool) for tool in (ours, *peers)]
+        cells = [compare(name, tool, device) for tool in (ours, *peers)]
         if peers:  # torchlens patches torch for the rest of its process
-            apart = subprocess.run([sys.executable, __file__, "--torchlens", name], stdout=subprocess.PIPE, text=True)
+            command = [sys.executable, __file__, "--torchlens", f"--{device}", name]
+            apart = subprocess.run(command, stdout=subprocess.PIPE, text=True)
             cells.append(apart.stdout.strip() or "torchlens crashes")
         print(f"{name}: {', '.join(cells)}", flush=True)
 

@@ -1,4 +1,4 @@
-"""Two gloo ranks on loopback."""
+"""Two ranks on loopback: with gloo, and with NCCL where there is a GPU."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import torch
 from models import CONFIGS, ROOT, assert_same_figures
 from sharded_models import Flat
 
+GPU = "cuda" if torch.cuda.device_count() > 1 else "cuda:0"
+DEVICES = ["cpu", pytest.param(GPU, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 META_MODEL = """
     import os, torch
     from torch import nn
@@ -46,6 +48,7 @@ def torchrun(*arguments):
     launch = ["--nnodes=1", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-id=test"]
     launch += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={Path('rendezvous').absolute()}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", *launch, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 
@@ -53,7 +56,8 @@ def torchrun(*arguments):
 def sharded_run(*arguments):
     """The reports, and each rank's exit code."""
     words = shlex.join([sys.executable, "-m", "initcheck", "run", "--format", "json", *map(str, arguments)])
-    result = torchrun("--no-python", "sh", "-c", f'trap "" TERM; {words}; echo $? > code$RANK')
+    # NCCL lets two ranks share a GPU only if it takes them for two hosts.
+    result = torchrun("--no-python", "sh", "-c", f'trap "" TERM; NCCL_HOSTID=$RANK {words}; echo $? > code$RANK')
     assert result.stdout, result.stderr
     Path("stderr").write_text(result.stderr)
     codes = [int(Path(f"code{rank}").read_text()) for rank in range(2)]
@@ -66,16 +70,18 @@ def spec_of(write, factory, shape="[6, 32]", init="[]", **model):
     return write(name, f"model: {text}\ninput: {{shape: {shape}}}\nloss: mse\nbatch: 4\ninit: {init}")
 
 
-def test_figures_match_the_unsharded_run(write, run_json):
+@pytest.mark.parametrize("device", DEVICES)
+def test_figures_match_the_unsharded_run(write, run_json, device):
     torch.save({"0.weight": torch.randn(96, 32)}, "first.pt")
-    specs = [CONFIGS / "resnet.yaml", CONFIGS / "transformer.yaml", spec_of(write, "sharded_by_itself")]
+    specs = [CONFIGS / "resnet.yaml", CONFIGS / "transformer.yaml"]
+    specs += [spec_of(write, "sharded_by_itself")] if device == "cpu" else []
     specs += [spec_of(write, "Writing", setup="set_up"), spec_of(write, "Flattening")]
     specs += [spec_of(write, "Awkward", args={"way": way}) for way in ("plain", "lazy", "reentrant", "recomputed")]
     specs += [spec_of(write, "loading", init="[{scheme: he}, {scheme: centred_bias, match: [2.bias]}]")]
-    reports, codes = sharded_run(*specs, "--steps", 2)
+    reports, codes = sharded_run(*specs, "--steps", 2, "--device", device)
     assert codes == [0, 0]
     for report, spec in zip(reports, specs, strict=True):
-        expected = run_json(spec, "--steps", 2)
+        expected = run_json(spec, "--steps", 2, "--device", device)
         assert_same_figures(report, expected)
         assert [s["loss"] for s in report["steps"]] == pytest.approx([s["loss"] for s in expected["steps"]], rel=1e-3)
 
@@ -107,18 +113,20 @@ def test_no_rank_holds_the_whole_model(write):
         assert 0.4 * weights < (after - before) * 1024 < 0.8 * weights
 
 
-def test_models_built_on_meta_and_errors_on_some_or_all_ranks(write):
+@pytest.mark.parametrize("device", DEVICES)
+def test_models_built_on_meta_and_errors_on_some_or_all_ranks(write, device):
     write("net.py", META_MODEL)
     specs = []
     for fault in ("none", "many", "raises"):
         model = f"model: {{factory: net.py:Net, args: {{fault: {fault}}}, meta: true, setup: init_weights}}"
         specs.append(write(f"{fault}.yaml", f"{model}\ninput: {{shape: [8], tokens: 64}}\nloss: cross_entropy"))
-    (missing, healthy, faulty, raised, later), codes = sharded_run("missing.yaml", *specs, specs[0])
+    (missing, healthy, faulty, raised, later), codes = sharded_run("missing.yaml", *specs, specs[0], "--device", device)
     assert codes == [2, 2]
     assert "cannot read the spec" in missing["error"]
     assert healthy["verdict"] in ("pass", "warn")
     causes = {f["rule"] for f in faulty["findings"] if f["severity"] == "fail" and not f["caused_by"]}
-    assert causes == {"uninitialized", "broken-tie", "identical-shards"}
+    # On a GPU, DTensor draws each shard from its own part of one seed's stream.
+    assert causes == {"uninitialized", "broken-tie"} | ({"identical-shards"} if device == "cpu" else set())
     assert raised["error"].startswith("rank 1: ")
     assert later["error"].startswith("not checked")
 
@@ -127,7 +135,8 @@ def test_every_rank_exits_with_the_verdict():
     assert sharded_run(CONFIGS / "broken_dead_relu.yaml")[1] == [1, 1]
 
 
-def test_check_takes_a_model_that_is_sharded_or_replicated(write):
+@pytest.mark.parametrize("device", DEVICES)
+def test_check_takes_a_model_that_is_sharded_or_replicated(write, device):
     write(
         "script.py",
         f"""
@@ -136,21 +145,25 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write):
         sys.path.insert(0, {str(ROOT / "tests")!r})
         from models import Net, check, mlp
         rank = int(os.environ["RANK"])
-        dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
+        device, backend = torch.device(f"cuda:{{rank}}" if {device == "cuda"} else {device!r}), "gloo"
+        if device.type == "cuda":
+            os.environ["NCCL_HOSTID"], backend = str(rank), "nccl"
+            torch.cuda.set_device(device)
+        dist.init_process_group(backend, init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
         torch.manual_seed(0)
-        model, inputs, targets = mlp(), torch.randn(64, 64), torch.randint(10, (64,))
+        model, inputs, targets = (part.to(device) for part in (mlp(), torch.randn(64, 64), torch.randint(10, (64,))))
         mine = dict(inputs=inputs.chunk(2)[rank], targets=targets.chunk(2)[rank])
         reports = dict(whole=check(model, inputs, targets=targets))
         sharded, twin = copy.deepcopy(model), copy.deepcopy(model)
-        mesh = dist.init_device_mesh("cpu", (2,))
+        mesh = dist.init_device_mesh(device.type, (2,))
         for part in (*sharded[::2], sharded):
             fully_shard(part, mesh=mesh)
         reports["sharded"] = check(sharded, **mine)
         replicated = torch.nn.parallel.DistributedDataParallel(model)
         reports["replicated"] = check(replicated, **mine)
-        model[2].weight.data.normal_(0, 0.18, generator=torch.Generator().manual_seed(rank))
+        model[2].weight.data.normal_(0, 0.18, generator=torch.Generator(device).manual_seed(rank))
         reports["split"] = check(replicated, **mine)
-        routed = Net(lambda m, x: m.experts[rank](x), experts=torch.nn.ModuleList([mlp(), mlp(2)]))
+        routed = Net(lambda m, x: m.experts[rank](x), experts=torch.nn.ModuleList([mlp(), mlp(2)])).to(device)
         reports["routed"] = check(torch.nn.parallel.DistributedDataParallel(routed), **mine)
         twin[2].register_forward_pre_hook(lambda _, args: args[0] * (1 + rank * 1e-6))  # as a GPU's rounding differs
         reports["one batch"] = check(torch.nn.parallel.DistributedDataParallel(twin), inputs, targets=targets)

@@ -1,0 +1,29 @@
+"""Does a GPU give the CPU's verdicts and findings, for the same weights and batch?
+
+python benchmarks/devices.py [SET...]
+"""
+
+import sys
+
+from cases import built, cases, tally
+
+from initcheck.examine import examine
+
+
+def report_on(device, case):
+    with built(case, device=device) as subject:
+        return examine(subject)
+
+
+def findings_of(report):
+    return {(finding.rule, finding.severity) for finding in report.findings if finding.severity != "note"}
+
+
+def main(sets):
+    pairs = {case["id"]: (report_on("cpu", case), report_on("cuda:0", case)) for case in cases(*sets)}
+    tally("the same verdict", {name: cpu.verdict == gpu.verdict for name, (cpu, gpu) in pairs.items()})
+    tally("the same findings", {name: findings_of(cpu) == findings_of(gpu) for name, (cpu, gpu) in pairs.items()})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ("trained", "published", "reported", "damaged", "wild"))
