@@ -21,14 +21,16 @@ Sample: TypeAlias = np.ndarray | Tensor
 
 def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
     """Values laid out as (samples, positions, units), from the same places in every sample."""
-    return _take(tensor, _on_device(tensor.device, grid_places, tensor.shape, batch, unit_axis))
+    return _take(tensor, grid_places, tensor.shape, batch, unit_axis)
 
 
 def scatter(tensor: Tensor, size: int = KEPT) -> Tensor:
-    return _take(tensor, _on_device(tensor.device, scattered_places, tensor.numel(), size))
+    return _take(tensor, scattered_places, tensor.numel(), size)
 
 
-def _take(tensor: Tensor, places: Tensor) -> Tensor:
+def _take(tensor: Tensor, choose: Callable[..., np.ndarray], *arguments: Hashable) -> Tensor:
+    stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+    places = _on_device(tensor.device, stream, choose, *arguments)
     return tensor.reshape(-1)[places] if tensor.is_mps else tensor.take(places)  # which MPS does not have
 
 
@@ -141,7 +143,10 @@ def scattered_places(count: int, size: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=512)
-def _on_device(device: torch.device, choose: Callable[..., np.ndarray], *arguments: Hashable) -> Tensor:
+def _on_device(
+    device: torch.device, stream: Hashable, choose: Callable[..., np.ndarray], *arguments: Hashable
+) -> Tensor:
+    """Each stream gets a copy of its own, since another's may not have arrived yet."""
     return torch.from_numpy(choose(*arguments)).to(device, non_blocking=True)
 
 
