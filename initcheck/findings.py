@@ -83,8 +83,9 @@ def verdict(findings: Iterable[Finding]) -> str:
 
 
 def _cause_of(hit: Hit, causes: list[tuple[str, bool, int]], *, anywhere: bool) -> str | None:
-    for name, mild, at in () if hit.alone else causes:
-        if (anywhere or at <= hit.at) and not (mild and hit.severity == "fail"):
+    for name, mild, at in causes:
+        possible = hit.causes is None or name in hit.causes
+        if possible and (anywhere or at <= hit.at) and not (mild and hit.severity == "fail"):
             return name
     return None
 

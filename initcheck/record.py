@@ -172,11 +172,15 @@ class Loss(NamedTuple):
     at_zero: float | None = None  # of an output of all zeros
     drawn: bool = True  # the targets were drawn, not given
     scores: int | None = None  # the layer that the loss reads
-    prior: tuple[float, ...] | None = None  # class frequencies, where known and uneven
+    prior: tuple[float, ...] | None = None  # frequencies of the classes, or of no and yes, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
     term: "Loss | None" = None  # of a custom loss: its largest cross-entropy
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
+
+    @property
+    def over_classes(self) -> bool:
+        return self.kind in ("cross_entropy", "nll")
 
 
 class Pass(NamedTuple):

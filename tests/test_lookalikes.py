@@ -9,6 +9,8 @@ from test_rules import SEQUENCES, written_out_attention, zero
 from torch import nn
 from torch.nn import functional as F
 
+import initcheck
+
 
 def failures(report):
     return {finding.rule for finding in report.findings if finding.severity == "fail"}
@@ -230,6 +232,7 @@ SOUND_LOSSES = {
     "no labels": lambda scores: F.cross_entropy(scores, torch.zeros(48, 10)) + scores.square().mean(),
     "signed weights": lambda scores: F.cross_entropy(scores, torch.tensor([1.0, -1] * 5).expand(48, 10) + 1e-4),
     "a slight term": lambda scores: scores.square().mean() + 1e-3 * F.cross_entropy(50 * scores, LABELS),
+    "targets of zero": lambda scores: F.mse_loss(scores, torch.zeros(48, 10)),
     "positives apart": lambda scores: 2 * F.binary_cross_entropy_with_logits(scores - 4.6, torch.ones(48, 10)),
 }
 
@@ -238,3 +241,97 @@ SOUND_LOSSES = {
 @pytest.mark.parametrize("loss", SOUND_LOSSES.values(), ids=SOUND_LOSSES)
 def test_a_loss_is_held_only_to_its_own_chance(loss):
     assert check(mlp(), loss=lambda scores, _: loss(scores)).verdict == "pass"
+
+
+def test_the_scale_of_cosines_may_come_before_the_product():
+    def forward(m, x):
+        return 30 * F.normalize(m.body(x)) @ F.normalize(m.centres).T
+
+    assert not failures(check(Net(forward, body=mlp()[:-2], centres=nn.Parameter(torch.randn(10, 64)))))
+
+
+@pytest.mark.parametrize(("bend", "fails"), [(lambda z: torch.cat([z.cos(), z.sin()], 1), False), (torch.clone, True)])
+def test_a_small_phase_is_judged_by_its_features(bend, fails):
+    head = mlp(width=128 - 64 * fails)
+    model = Net(lambda m, x: m.head(bend(x * m.rates)), rates=nn.Parameter(torch.randn(64) / 20), head=head)
+    assert ("activation-jump" in failures(check(model))) == fails
+
+
+def test_patches_that_reach_a_class_token_only_through_gates():
+    def forward(m, x):
+        x = torch.cat([m.token.expand(len(x), 1, 64), m.patch(x)], 1)
+        for block, gain in zip(m.blocks, m.gains, strict=True):
+            normed = F.layer_norm(x, (64,))
+            x = x + gain * block(normed, normed, normed)[0]
+        return m.head(F.layer_norm(x[:, 0], (64,)))
+
+    blocks = nn.ModuleList(nn.MultiheadAttention(64, 4, batch_first=True) for _ in range(2))
+    gains = nn.ParameterList(torch.full((64,), 1e-5) for _ in blocks)
+    token = nn.Parameter(torch.randn(64))
+    model = Net(forward, token=token, patch=nn.Linear(64, 64), blocks=blocks, gains=gains, head=nn.Linear(64, 10))
+    report = check(model, torch.randn(12, 50, 64))
+    assert "gradient-flow" in rules_of(report)
+    assert not failures(report)
+
+
+def table(std):
+    return edited(nn.Embedding(100, 64), "weight", lambda w: w.mul_(std))
+
+
+@pytest.mark.parametrize(("std", "verdict"), [(0.02, "pass"), (1.0, "warn")])
+def test_a_position_table_may_not_drown_the_tokens(std, verdict):
+    def forward(m, ids):
+        return m.body(F.layer_norm(m.tokens(ids) + m.places(torch.arange(16)), (64,)))
+
+    model, ids = Net(forward, tokens=table(0.02), places=table(std), body=mlp()), torch.randint(100, (8, 16))
+    assert check(model, ids).verdict == verdict
+    assert initcheck.fix(model, ids, loss="cross_entropy").after.verdict == "pass"
+
+
+def test_a_table_that_is_indexed_by_hand_is_an_embedding():
+    model = Net(lambda m, ids: m.body(m.rows[ids]), rows=nn.Parameter(torch.randn(100, 64) * 9), body=mlp())
+    report = check(model, torch.randint(100, (48,)))
+    assert (report.causes[0].rule, report.causes[0].where) == ("weight-scale", ("rows",))
+
+
+def test_a_tiny_table_is_blamed_and_not_the_sound_layer_after_it():
+    model = nn.Sequential(table(1e-4), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10), nn.LayerNorm(10))
+    (lost,) = (f for f in check(model, torch.arange(48)).findings if f.rule == "signal-lost")
+    assert lost.where == ("0",)
+    assert "'0.weight'" in lost.fix
+
+
+def test_a_tied_table_explains_no_other_weight():
+    def forward(m, ids):
+        return F.linear(F.layer_norm(m.mix(m.tokens(ids)), (64,)), m.tokens.weight)
+
+    report = check(Net(forward, tokens=table(1.0), mix=he(nn.Linear(64, 64), 9)), torch.arange(48))
+    assert {cause.rule for cause in report.causes} >= {"tied-embedding", "weight-scale"}
+
+
+def test_zeros_that_block_each_other_are_no_symptom_of_a_scale():
+    branch = zero(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), "0.weight", "0.bias", "1.weight")
+    report = check(nn.Sequential(*mlp(3, scale=0.4)[:-1], residual(branch), nn.Linear(64, 10)))
+    assert [(cause.rule, cause.severity) for cause in report.causes] == [
+        ("zero-gradient", "fail"),
+        ("scheme-mismatch", "warn"),
+    ]
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(-4.6, "pass"), (0, "warn"), (4.6, "warn")])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_rare_positives_need_a_prior_however_the_loss_is_reduced(bias, verdict, reduction):
+    def loss(scores, targets):
+        return F.binary_cross_entropy_with_logits(scores, targets, reduction=reduction).sum() / targets.sum()
+
+    model, inputs = edited(mlp(), "6.bias", lambda b: b.fill_(bias)), torch.randn(200, 64)
+    targets = (torch.rand(200, 10) < 0.01).float()
+    assert check(model, inputs, targets=targets, loss=loss).verdict == verdict
+    assert initcheck.fix(model, inputs, targets, loss).after.verdict == "pass"
+    assert model[6].bias.mean().item() == pytest.approx(-4.6, abs=0.5)
+
+
+def test_a_label_that_repeats_along_a_sequence_counts_once():
+    model, inputs = nn.Sequential(*mlp()[:-1], nn.Linear(64, 100)), torch.randn(8, 100, 64)
+    assert check(model, inputs, targets=torch.arange(8)[:, None].expand(8, 100)).verdict == "pass"
+    assert "class-prior" in rules_of(check(model, inputs, targets=torch.randint(8, (8, 100))))

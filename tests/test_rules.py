@@ -531,7 +531,7 @@ def test_attention_is_measured_when_an_empty_tensor_stands_for_the_packed_weight
 def test_nan_that_a_later_step_raises_on_is_traced_to_its_cause():
     def sampling(encoder):
         return Net(
-            lambda m, x: m.decoder(torch.distributions.Normal(m.encoder(x), 1).rsample()),
+            lambda m, x: m.decoder(torch.distributions.Normal(m.encoder(x), 1, validate_args=True).rsample()),
             encoder=encoder,
             decoder=nn.Linear(10, 10),
         )

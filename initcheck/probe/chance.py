@@ -12,7 +12,6 @@ from initcheck.probe.roles import Call
 from initcheck.probe.task import Task
 from initcheck.record import Loss
 
-_OVER_CLASSES = ("cross_entropy", "nll")
 _EVIDENCE = 5.0  # standard errors by which labels must be uneven before they count as a prior
 
 
@@ -32,10 +31,15 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
     ]
     if whole := [term for term in terms if _same(term[0].value, value)]:
         loss = _with_chance(*whole[-1], task)
-    elif leading := [term for term in terms if term[0].kind in _OVER_CLASSES and (term[0].value or 0) < 4 * value]:
+    elif leading := [term for term in terms if term[0].over_classes and (term[0].value or 0) < 4 * value]:
         # A yes-or-no term may cover the positives alone, and one with a small weight hardly counts.
         worst = max(leading, key=lambda term: term[0].value or 0)
         loss = loss._replace(term=_with_chance(*worst, replace(task, class_prior=None)))
+    if not whole and (binary := [term for term in calls if ops.LOSSES[term[0].op].startswith("bce")]):
+        # Detectors sum or reweigh theirs, which hides chance and not the rate of positives.
+        call, scores = max(binary, key=lambda term: term[0].operands[0][0].numel())
+        if (rated := _with_chance(Loss(ops.LOSSES[call.op], drawn=drawn), call, task)).prior:
+            loss = loss._replace(scores=scores, prior=rated.prior, prior_gap=rated.prior_gap)
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
 
 
@@ -51,7 +55,7 @@ def _same(first: float | None, second: float) -> bool:
 
 def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     output, targets = call.argument(0, "input"), call.argument(1, "target")
-    if loss.kind in _OVER_CLASSES:
+    if loss.over_classes:
         return _for_classes(loss, output, targets, call.kwargs, task)
     if any(call.kwargs.get(name) is not None for name in ("weight", "pos_weight")):
         return loss
@@ -64,7 +68,7 @@ def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     rate = sum(task.class_prior) / len(task.class_prior) if task.class_prior else targets.mean().item()
     uneven = task.class_prior or (not loss.drawn and abs(rate - 0.5) * 2 * targets.numel() ** 0.5 > _EVIDENCE)
     loss = loss._replace(expected=math.log(2), at_zero=math.log(2))
-    if not uneven or not 0 < rate < 1:
+    if not uneven or not 0 < rate < 1 or targets.min() < 0:  # missing labels are often negative
         return loss
     predicted = (output.float().sigmoid() if loss.kind == "bce_with_logits" else output).mean().item()
     return _with_prior(loss, *torch.tensor([[1 - rate, rate], [1 - predicted, predicted]], device="cpu"))
@@ -79,9 +83,8 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
     loss = loss._replace(expected=labels * math.log(classes), at_zero=labels * math.log(classes))
     counts = None
     if not (loss.drawn or targets.is_floating_point()):
-        counts = torch.bincount(
-            targets[targets != options.get("ignore_index", -100)].flatten(), minlength=classes
-        ).cpu()
+        counted = targets[targets != options.get("ignore_index", -100)].flatten().cpu()
+        counts = torch.bincount(counted, minlength=classes)
         loss = loss._replace(fit=label_fit(scores.movedim(axis, -1), targets, counts))
         if options.get("weight") is None and loss.value is not None and loss.value >= 0:
             loss = loss._replace(lead=_entropy(counts / counts.sum()) - loss.value)
@@ -93,7 +96,7 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
         even = counts.sum().item() / classes
         if even < 5:
             return loss
-        chi_square = ((counts - even) ** 2 / even).sum().item()
+        chi_square = ((counts - even) ** 2 / even).sum().item() * _independent_share(counted, counts, task.batch)
         if chi_square < classes + _EVIDENCE * math.sqrt(2 * classes) + _EVIDENCE**2 / 2:
             return loss
         if counts.count_nonzero() < 2:  # sorted data, not a prior
@@ -101,6 +104,13 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
         prior = counts / counts.sum()
     predicted = scores.float().softmax(axis).movedim(axis, -1).reshape(-1, classes).mean(0)
     return _with_prior(loss, prior, predicted.cpu())
+
+
+def _independent_share(labels: Tensor, counts: Tensor, batch: int) -> float:
+    """A label that repeats along a sequence or across a region is one draw. Each sample has one at least."""
+    changes = (labels[1:] != labels[:-1]).sum().item()
+    by_chance = len(labels) - counts.double().square().sum().item() / len(labels)
+    return min(1.0, max(changes / max(by_chance, 1), batch / len(labels)))
 
 
 def _with_prior(loss: Loss, prior: Tensor, predicted: Tensor) -> Loss:

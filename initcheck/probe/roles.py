@@ -146,6 +146,19 @@ def _lookup(call: Call, graph: Graph) -> Meaning:
     return Meaning("embedding", uses=_all_as("embedding", call))
 
 
+def _selection(call: Call, graph: Graph) -> Meaning:
+    """`table[ids]` is an embedding written by hand."""
+    (table, tag), *indices = call.operands
+    if (
+        tag.parameters
+        and table.ndim == 2
+        and len(indices) == 1
+        and call.output.shape == (*indices[0][0].shape, table.shape[1])
+    ):
+        return _lookup(call, graph)
+    return Meaning(uses=_all_as("other", call))
+
+
 def _recurrent(call: Call, graph: Graph) -> Meaning:
     cell = call.op.removesuffix("_cell")
     gates = {"lstm": 4, "gru": 3}.get(cell, 1)
@@ -275,6 +288,7 @@ _GROUPS: list[tuple[frozenset[str] | set[str], _Reader]] = [
     (ops.SOFTMAXES, _softmax),
     ({"exp"}, _exponential),
     (ops.LOOKUPS, _lookup),
+    ({"getitem", "index_select"}, _selection),
     (ops.RECURRENT, _recurrent),
     (ops.NORMS, _norm),
     (ops.ACTIVATIONS, _activation),

@@ -96,7 +96,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
     elif cause.rule == "class-prior" and (prior := model.record.loss.prior):
         rarest = min(share for share in prior if share)  # a class that this batch lacks is rare, not impossible
         shares = [float(f"{share or 0.1 * rarest:.3g}") for share in prior]
-        rate = min(shares[1], 1 - 1e-6) if model.record.loss.kind.startswith("bce") else shares
+        rate = shares if model.record.loss.over_classes else min(shares[1], 1 - 1e-6)
         yield from ((p.name, {"scheme": "class_prior", "prior": rate}) for p in inside if p.use.job == "bias")
     elif cause.rule == "initial-loss" and (position := model.record.loss.scores) is not None:
         head = model.matrix_at(model.largest_term(position))

@@ -65,8 +65,11 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "gates shrink it by design"
     if position in model.heads and (change < 1 or layer.role not in ("weight", "adjust")):
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
-    if position in model.heads and layer.role == "adjust" and before.has_unit_length:
+    if position in model.heads and before.has_unit_length and not _reads_its_weights_as_they_are(model, position):
         return "cosines need a scale, and the loss judges it"
+    readers = [model.layers[child] for child in model.children[position] if child != model.end]
+    if change < 1 and readers and all(r.bent and r.std > before.std / limits.activation_jump for r in readers):
+        return "a function after it, such as a cosine, restores the scale"
     if position in model.junctions and layer.std < 10:
         return "another input joins there"
     if layer.role == "embedding" or (layer.std > 0 and source not in layer.parents and _reads_lookups(model, position)):
@@ -91,6 +94,11 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
     if model.is_pretrained(position):
         return "the weights are pretrained"
     return None
+
+
+def _reads_its_weights_as_they_are(model: Structure, position: int) -> bool:
+    matrix = model.matrix_at(position)
+    return model.layers[position].role != "adjust" and (matrix is None or matrix.use.direct)
 
 
 def _reads_lookups(model: Structure, position: int) -> bool:

@@ -25,7 +25,7 @@ class Hit(NamedTuple):
     at: int = 0  # position of the layer where it shows
     kind: str = ""
     mild: bool = False  # too slight to explain a failure
-    alone: bool = False  # no fault of scale can cause it
+    causes: tuple[str, ...] | None = None  # the only rules that can explain it; None for all that say they do
 
 
 class Skipped(Exception):

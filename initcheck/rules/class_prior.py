@@ -16,7 +16,8 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     With `class_prior` in the spec, or real targets that are clearly uneven: the model's mean prediction
-    against those frequencies. It warns when the gap adds half again to the loss at chance.
+    against those frequencies. It warns when the gap adds half again to the loss at chance. Of a custom
+    loss, the largest binary cross-entropy is judged, however it is reduced.
 
     ## Why it matters
     The first steps go to learning the frequencies, and the large early gradients can upset the rest.
@@ -25,9 +26,9 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Set the output bias to the log of each frequency, or to the logit of a single rate.
     """
     loss = model.record.loss
-    if loss.prior is None or loss.prior_gap is None or loss.expected is None or loss.scores is None:
+    if loss.prior is None or loss.prior_gap is None or loss.scores is None:
         return
-    limit = max(_GAP, loss.expected / 2)
+    limit = max(_GAP, -sum(share * math.log(share) for share in loss.prior if share) / 2)
     if loss.prior_gap > limit:
         head = model.blame(loss.scores)
         message = (
@@ -37,7 +38,7 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         values = [round(math.log(max(share, 1e-6)), 2) for share in loss.prior]
         if f"{head}.bias" not in model.parameters:
             fix = "add a bias to the output, and start it at the log of each class's frequency"
-        elif loss.kind.startswith("bce"):
+        elif not loss.over_classes:
             fix = f"nn.init.constant_({remedy.tensor(f'{head}.bias')}, {values[1] - values[0]:.2f})"
         else:
             logs = f"torch.tensor({values})" if len(values) <= 10 else "class_frequencies.log()"

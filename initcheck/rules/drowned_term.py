@@ -7,7 +7,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _FIXED_TERM = 8.0
-_SIGNAL = 100.0
+_SIGNAL, _LOOKUP = 100.0, 20.0
 
 
 @rule()
@@ -16,14 +16,14 @@ def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     A fixed term, such as a sinusoidal position code, that is 8x smaller than the signal it is added to.
-    And a signal that is 100x smaller than a term that does not depend on the input.
+    And a signal that is 100x smaller than a term that does not depend on the input, or 20x for a lookup.
 
     ## Why it matters
     A fixed term cannot grow, so the model starts nearly blind to it. The usual cause is an N(0, 1)
-    embedding multiplied by sqrt(width).
+    embedding multiplied by sqrt(width). Tokens at 0.02 under a position table left at N(0, 1) may never learn.
 
     ## How to fix it
-    Draw the embedding with std 1 / sqrt(width), or drop the multiplier.
+    Draw the embedding with std 1 / sqrt(width), or drop the multiplier. Draw tables that are added at one size.
 
     ## When it is fine
     A small learned position table or residual branch grows as needed.
@@ -34,10 +34,11 @@ def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         signal, fixed, source = model.layers[parents[0]], layer.traits.fixed_term, model.matrix_at(position)
         other = math.sqrt(max(layer.rms**2 - signal.rms**2, 0)) if layer.rms < 1e100 else 0
+        most = _LOOKUP if source and source.use.job == "embedding" else _SIGNAL
         if fixed and signal.rms > _FIXED_TERM * fixed:
             share, limit = signal.rms / fixed, _FIXED_TERM
-        elif other > _SIGNAL * signal.rms > 0 and position in model.on_main:
-            share, limit = signal.rms / other, 1 / _SIGNAL
+        elif other > most * signal.rms > 0 and position in model.on_main:
+            share, limit = signal.rms / other, 1 / most
         else:
             continue
         size = f"{number(factor(share))}x {'larger' if share > 1 else 'smaller'}"

@@ -4,7 +4,7 @@ from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, factor, needs_forward, needs_gradients, ratio, rule, times
 from initcheck.rules.gradients import gradient_along
 from initcheck.settings import Thresholds
-from initcheck.structure import Structure
+from initcheck.structure import Path, Structure
 
 _DEEP_BRANCH = 4  # layers; a shorter branch is one unit, such as attention
 _LEEWAY = 10
@@ -29,7 +29,7 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## When it is fine
     Growth across residual blocks with BatchNorm is survivable, and only warns. So does up to
     1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers. And
-    so does as much on a side path that joins through zero weights.
+    so does as much on a path that reaches the loss only through gates, as patches do a class token.
     """
     needs_forward(model)
     needs_gradients(model)
@@ -56,7 +56,7 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
         elif _is_convolutional(model, batch_norms) and 1 < change < _LEEWAY * limits.gradient_flow:
             severity, message = "warn", f"{message}, as BatchNorm makes it do"
-        elif model.onward[path.layers[-1]] in model.nudged and factor(change) < _LEEWAY * limits.gradient_flow:
+        elif _starts_closed(model, path, positions) and factor(change) < _LEEWAY * limits.gradient_flow:
             severity, message = "warn", f"{message}, on a path that starts closed"
         yield Hit(
             severity,
@@ -69,6 +69,15 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         )
     if not measured:
         raise Skipped("no path has two hidden layers with a gradient")
+
+
+def _starts_closed(model: Structure, path: Path, positions: list[int]) -> bool:
+    """Then the gradient's size is set by how far the probe opened the gates."""
+    at_start, opened = (
+        ratio(seen.layers[positions[0]].grad_norm or 0, seen.layers[positions[-1]].grad_norm or 0)
+        for seen in (model.record.start, model.seen)
+    )
+    return model.onward[path.layers[-1]] in model.nudged or at_start < opened / _LEEWAY
 
 
 def _is_convolutional(model: Structure, batch_norms: list[int]) -> bool:

@@ -36,7 +36,7 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         raise Skipped("no loss is given")
     if not math.isfinite(loss.value):
         raise Skipped("the loss is not finite")
-    if loss.expected is not None:
+    if loss.expected or loss.at_zero:  # against targets that are all zero, any loss is infinitely worse
         yield from _above_chance(model, loss, "the first loss", limits)
     elif hits := list(_above_chance(model, loss.term, "a term of the first loss", limits) if loss.term else ()):
         yield from hits
@@ -45,13 +45,13 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
 
 def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -> Iterator[Hit]:
-    if loss.value is None or loss.expected is None:
+    if loss.value is None or loss.expected is None or not (loss.expected or loss.at_zero):
         return
     # Not knowing the targets' mean or frequencies is no fault of scale.
     chance = max(loss.expected, loss.at_zero or 0)
     excess, power = ratio(loss.value, chance), 2 if loss.kind == "mse" and loss.drawn else 1
     fail, warn = limits.initial_loss**power, limits.initial_loss_warning**power
-    if loss.kind in ("cross_entropy", "nll"):
+    if loss.over_classes:
         warn = min(warn, 1 + _EXCESS / chance)
     if not excess > min(warn, fail):
         return

@@ -36,7 +36,7 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         message += ", and a later step raises" * start.cut_short
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
-        yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position, alone=not _out_of_range(model))
+        yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position, causes=_causes(model))
     elif loss is not None and not math.isfinite(loss):
         where = tuple(map(model.blame, start.sinks))
         fix = "check the targets, and any log or division in the loss"
@@ -61,12 +61,12 @@ def _born_backward(model: Structure, broken_weights: list[str]) -> Hit:
         message,
         fix="torch.sqrt(x + 1e-6)  # keep roots, norms and logs away from 0",
         at=model.end,
-        alone=not _out_of_range(model),
+        causes=_causes(model),
     )
 
 
-def _out_of_range(model: Structure) -> bool:
-    """Whether raw memory, or values that have grown or shrunk far, could be behind it."""
+def _causes(model: Structure) -> tuple[()] | None:
+    """Another rule explains it only where there is raw memory, or values have grown or shrunk far."""
     record = model.record
     sizes = [layer.rms for layer in record.start.layers if layer.from_input and layer.finite]
-    return bool(record.unfilled or record.bad_statistics) or any(not 1e-6 < size < 20 for size in sizes)
+    return None if record.unfilled or record.bad_statistics or any(not 1e-6 < size < 20 for size in sizes) else ()

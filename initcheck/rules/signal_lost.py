@@ -42,14 +42,15 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
             )
             fails = left < limits.signal and model.onward[path.layers[-1]] == model.end
-            fails = fails and not (left > 0 and len(fading) <= 2 and _from_small_table(model, path))
+            by_table = left > 0 and len(fading) <= 2 and _from_small_table(model, path)
+            fading = [path.layers[0]] if by_table else fading
             yield Hit(
-                "fail" if fails else "warn",
+                "fail" if fails and not by_table else "warn",
                 tuple(map(model.blame, fading)),
                 message,
                 left,
                 limits.signal * (1 if fails else 20),
-                partial(remedy.mend_depth, model, fading),
+                partial(remedy.mend_layer, model, fading[0]) if by_table else partial(remedy.mend_depth, model, fading),
                 position,
             )
 

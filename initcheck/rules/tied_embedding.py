@@ -8,7 +8,7 @@ from initcheck.structure import Structure
 _LOGIT_STD = 2.0
 
 
-@rule(explains={"initial-loss", "activation-jump", "weight-scale", "dtype-range", "unstable-steps"})
+@rule(explains={"initial-loss", "activation-jump", "dtype-range", "unstable-steps"})
 def tied_embedding(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """An embedding table also serves as the head, and is too large for that.
 

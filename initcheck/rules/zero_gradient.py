@@ -8,6 +8,9 @@ from initcheck.rules.base import Hit, Skipped, needs_whole_pass, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure, role_of
 
+# A scale that is merely off leaves some gradient.
+_BLOCKING = ("uninitialized", "symmetry", "norm-gain", "dead-relu", "saturation", "activation-jump", "non-finite")
+
 
 @rule(explains={"gradient-flow", "gradient-band", "unstable-steps"}, anywhere=True)
 def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
@@ -79,7 +82,9 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
     )
     choosing = _choosing(model)
     read = _read_for_this_batch(model)
-    for parameter in sorted(cut, key=lambda p: (not (p.rms == 0 and p.use.job in ("matrix", "gain")), -model.place(p))):
+    zeros = {p.name for p in cut if p.rms == 0 and p.use.job in ("matrix", "gain")}
+    causes = _BLOCKING if zeros else None  # with no zeros to blame, the gradient may have underflowed
+    for parameter in sorted(cut, key=lambda p: (p.name not in zeros, -model.place(p))):
         name, position = parameter.name, parameter.use.layer
         freeze = f"{remedy.tensor(name)}.requires_grad_(False)  # if that is meant"
         if position is None or position not in model.live:
@@ -96,35 +101,28 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
                     0,
                     freeze,
                     kind="unused",
-                    alone=True,
+                    causes=(),
                 )
         elif name not in seen.grad_norms and position in choosing:
             message = f"{name} only helps to pick indices, which pass no gradient, so this loss never trains it"
             yield Hit(
-                "warn", (name,), message, 0, 0, f"give it a loss of its own, or {freeze}", position, "picks", alone=True
+                "warn", (name,), message, 0, 0, f"give it a loss of its own, or {freeze}", position, "picks", causes=()
             )
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
-            yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut", alone=True)
-        elif parameter.rms == 0 and parameter.use.job in ("matrix", "gain") and position not in dropped:
+            yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut", causes=())
+        elif name in zeros and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
             fix = (
                 remedy.redraw(model, parameter)
                 if parameter.use.job == "matrix"
                 else f"nn.init.ones_({remedy.tensor(name)})"
             )
-            yield Hit("fail", (name,), message, 0, 0, fix, position, "zero")
+            yield Hit("fail", (name,), message, 0, 0, fix, position, "zero", causes=causes)
         elif position in model.on_main and position in read and parameter.module not in modules:
-            yield Hit(
-                "fail",
-                (name,),
-                f"the gradient of {name} is exactly zero",
-                0,
-                0,
-                partial(remedy.mend_layer, model, position),
-                position,
-                "zero",
-            )
+            message, mend = f"the gradient of {name} is exactly zero", partial(remedy.mend_layer, model, position)
+            yield Hit("fail", (name,), message, 0, 0, mend, position, "zero", causes=causes)
         elif position not in dropped:
             message = f"the gradient of {name} is exactly zero for this batch"
-            yield Hit("warn", (name,), message, 0, 0, partial(remedy.mend_layer, model, position), position, "zero")
+            mend = partial(remedy.mend_layer, model, position)
+            yield Hit("warn", (name,), message, 0, 0, mend, position, "zero", causes=causes)
