@@ -269,7 +269,7 @@ def test_patches_that_reach_a_class_token_only_through_gates():
     gains = nn.ParameterList(torch.full((64,), 1e-5) for _ in blocks)
     token = nn.Parameter(torch.randn(64))
     model = Net(forward, token=token, patch=nn.Linear(64, 64), blocks=blocks, gains=gains, head=nn.Linear(64, 10))
-    report = check(model, torch.randn(12, 50, 64))
+    report = check(model, torch.randn(6, 200, 64))
     assert "gradient-flow" in rules_of(report)
     assert not failures(report)
 
