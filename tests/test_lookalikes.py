@@ -335,3 +335,12 @@ def test_a_label_that_repeats_along_a_sequence_counts_once():
     model, inputs = nn.Sequential(*mlp()[:-1], nn.Linear(64, 100)), torch.randn(8, 100, 64)
     assert check(model, inputs, targets=torch.arange(8)[:, None].expand(8, 100)).verdict == "pass"
     assert "class-prior" in rules_of(check(model, inputs, targets=torch.randint(8, (8, 100))))
+
+
+@pytest.mark.parametrize(("norm", "warns"), [(nn.LayerNorm(64), False), (nn.Identity(), True)])
+def test_a_conditional_norms_gains_start_equal(norm, warns):
+    def forward(m, x, classes):
+        return m.rest(m.norm(m.first(x)) * m.gains[classes])
+
+    model = Net(forward, first=nn.Linear(64, 64), norm=norm, gains=nn.Parameter(torch.ones(10, 64)), rest=mlp())
+    assert ("symmetry" in rules_of(check(model, (torch.randn(48, 64), LABELS)))) == warns

@@ -147,14 +147,10 @@ def _lookup(call: Call, graph: Graph) -> Meaning:
 
 
 def _selection(call: Call, graph: Graph) -> Meaning:
-    """`table[ids]` is an embedding written by hand."""
-    (table, tag), *indices = call.operands
-    if (
-        tag.parameters
-        and table.ndim == 2
-        and len(indices) == 1
-        and call.output.shape == (*indices[0][0].shape, table.shape[1])
-    ):
+    """`table[ids]`, with ids from the batch, is an embedding written by hand."""
+    (table, own), (ids, given) = call.operands[0], call.operands[-1]
+    whole_rows = table.ndim == 2 and call.output.shape == (*ids.shape, table.shape[1])
+    if own.parameters and whole_rows and not given.parents:
         return _lookup(call, graph)
     return Meaning(uses=_all_as("other", call))
 

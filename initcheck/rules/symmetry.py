@@ -26,7 +26,7 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     A zero head, a zero end of a residual branch or of a flow's coupling, and LoRA's B get different gradients and
-    open at once.
+    open at once. So do the gains that a conditional norm looks up.
     """
     cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
@@ -37,7 +37,7 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         is_table = matrix.use.job == "embedding"
         harmless = not _is_a_dead_table(model, matrix) if is_table else remedy.ends_branch(model, matrix)
         zero_gate = matrix.rms == 0 and (opens or harmless)
-        if (position in model.heads or zero_gate) and not stuck:
+        if (position in model.heads or zero_gate or (is_table and _gives_gains(model, position))) and not stuck:
             continue
         if is_table:
             message = f"{matrix.clones:.0%} of the rows of {matrix.name} repeat another, so those ids look alike"
@@ -51,6 +51,13 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)
     yield from _equal_tokens(model)
+
+
+def _gives_gains(model: Structure, position: int) -> bool:
+    products = (
+        model.layers[p] for p in model.children[position] if p != model.end and model.layers[p].role == "product"
+    )
+    return any(model.layers[parent].role == "norm" for product in products for parent in product.parents)
 
 
 def _is_a_dead_table(model: Structure, table: Parameter) -> bool:
