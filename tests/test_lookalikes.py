@@ -318,17 +318,25 @@ def test_zeros_that_block_each_other_are_no_symptom_of_a_scale():
     ]
 
 
-@pytest.mark.parametrize(("bias", "verdict"), [(-4.6, "pass"), (0, "warn"), (4.6, "warn")])
+@pytest.mark.parametrize(("bias", "verdict"), [(-6.2, "pass"), (0, "warn"), (6.2, "warn")])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_rare_positives_need_a_prior_however_the_loss_is_reduced(bias, verdict, reduction):
     def loss(scores, targets):
         return F.binary_cross_entropy_with_logits(scores, targets, reduction=reduction).sum() / targets.sum()
 
     model, inputs = edited(mlp(), "6.bias", lambda b: b.fill_(bias)), torch.randn(200, 64)
-    targets = (torch.rand(200, 10) < 0.01).float()
+    targets = (torch.arange(2000) % 499 == 1).float().view(200, 10)
     assert check(model, inputs, targets=targets, loss=loss).verdict == verdict
     assert initcheck.fix(model, inputs, targets, loss).after.verdict == "pass"
-    assert model[6].bias.mean().item() == pytest.approx(-4.6, abs=0.5)
+    assert model[6].bias.mean().item() == pytest.approx(-6, abs=0.3)
+
+
+def test_a_sampled_term_needs_no_prior():
+    targets = (torch.arange(480) % 50 == 0).float().view(48, 10)
+    assert (
+        check(mlp(), targets=targets, loss=lambda *pair: 2 * F.binary_cross_entropy_with_logits(*pair)).verdict
+        == "pass"
+    )
 
 
 def test_a_label_that_repeats_along_a_sequence_counts_once():

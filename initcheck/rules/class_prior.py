@@ -8,6 +8,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _GAP = 0.15  # nats
+_WITHIN_CUSTOM = 30  # times chance: the term's weight is unknown, and a sampled one does without a prior
 
 
 @rule(explains={"initial-loss"})
@@ -17,7 +18,8 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     With `class_prior` in the spec, or real targets that are clearly uneven: the model's mean prediction
     against those frequencies. It warns when the gap adds half again to the loss at chance. Of a custom
-    loss, the largest binary cross-entropy is judged, however it is reduced.
+    loss, the largest binary cross-entropy is judged, however it is reduced, from 30 times chance: with no bias, that
+    is where under 0.3% of the targets are positive.
 
     ## Why it matters
     The first steps go to learning the frequencies, and the large early gradients can upset the rest.
@@ -28,7 +30,8 @@ def class_prior(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     loss = model.record.loss
     if loss.prior is None or loss.prior_gap is None or loss.scores is None:
         return
-    limit = max(_GAP, -sum(share * math.log(share) for share in loss.prior if share) / 2)
+    chance = -sum(share * math.log(share) for share in loss.prior if share)
+    limit = max(_GAP, chance * (_WITHIN_CUSTOM if loss.kind == "custom" else 0.5))
     if loss.prior_gap > limit:
         head = model.blame(loss.scores)
         message = (
