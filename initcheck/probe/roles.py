@@ -48,7 +48,20 @@ def meaning(call: Call, graph: Graph) -> Meaning:
         return reader(call, graph)
     if "pool" in call.op:
         return Meaning("pool", linear="max" not in call.op)
-    return Meaning(linear=call.op in ops.LINEAR, uses=_all_as("other", call))
+    return _custom(call) or Meaning(linear=call.op in ops.LINEAR, uses=_all_as("other", call))
+
+
+def _custom(call: Call) -> Meaning | None:
+    """A fused norm or attention, where the kernel's name and its operands agree."""
+    name, learned = call.op.lower(), call.learned
+    if "norm" in name and 0 < len(learned) <= 2 and all(t.shape == call.output.shape[-1:] for t, _ in learned):
+        return Meaning("norm", uses=_as_gain_and_shift(call)) if call.output.output_nr == 0 else None
+    return Meaning("attention") if ("attn" in name or "attention" in name) and call.output.ndim > 2 else None
+
+
+def _as_gain_and_shift(call: Call) -> list[tuple[Tag, Use]]:
+    jobs: tuple[Job, ...] = ("gain", "shift")
+    return [(tag, Use(job)) for (_, tag), job in zip(call.learned, jobs, strict=False)]
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -181,7 +194,7 @@ def _sequence_length(call: Call) -> int:
 
 
 def _norm(call: Call, graph: Graph) -> Meaning:
-    uses = [(tag, Use(job)) for (_, tag), job in zip(call.learned, ("gain", "shift"), strict=False)]  # type: ignore[arg-type]
+    uses = _as_gain_and_shift(call)
     if call.op == "batch_norm" and not call.argument(5, "training"):
         return Meaning("gain", uses=uses)  # running statistics rescale by a constant
     if call.op == "batch_norm_elemt":  # SyncBatchNorm's last step

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from initcheck import progress
-from initcheck.probe import bounds, ops, roles
+from initcheck.probe import bounds, kernels, ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag
 from initcheck.probe.leak import mixes_samples
@@ -148,8 +148,19 @@ class Tracer(TorchFunctionMode):
                 self.strangers[id(tensor)] = (tensor, self._here)
         elif tensor.requires_grad and self.graph.nodes:  # from code that a function mode cannot see
             base = None if tensor._base is None else self.graph.tag_of(tensor._base)
-            return base or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
+            return base or self._from_kernel(tensor) or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
         return UNKNOWN
+
+    def _from_kernel(self, output: Tensor, given: Tag | None = None) -> Tag | None:
+        """Follows a custom autograd function as one op. `given` is its data, where a module's inputs tell."""
+        kernel = kernels.behind(output, self.graph.layer_made_by)
+        if kernel is None or not (given or kernel.layers):
+            return None
+        given = given or Tag(kernel.layers, any(self.graph.nodes[at].source.from_input for at in kernel.layers))
+        operands = [(output, given), *((vector, self.tag_of(vector)) for vector in kernel.vectors)]
+        source = _merged([tag for _, tag in operands])
+        self._interpret(Call(kernel.name, (), {}, operands, output), [output], source)
+        return self.graph.tag_of(output)
 
     def _is_attribute(self, tensor: Tensor) -> bool:
         """Of the module that is running, also within a list or dict."""
@@ -271,7 +282,8 @@ class Tracer(TorchFunctionMode):
         tag = graph.tag_of(output)
         leaf = not module._modules or set(module._modules) == {"parametrizations"}
         if tag is None and leaf and output.grad_fn is not None:  # made by code that a function mode cannot see
-            tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
+            given = _merged([tag for _, tag in frame.inputs])._replace(parameters=())
+            tag = self._from_kernel(output, given) or given._replace(bent=True)
         if tag is None or not (frame.name or leaf):
             return
         if tag.exact and tag.parents[0] >= frame.first_node:

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import Hit, rule
+from initcheck.rules.base import Hit, Skipped, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -12,7 +12,7 @@ def attention_saturated(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Attention starts out nearly one-hot.
 
     ## What it checks
-    The mean top probability of fresh attention layers, fused ones included. Over 0.8 (`attention`) in
+    The mean top probability of fresh attention layers, PyTorch's fused ones included. Over 0.8 (`attention`) in
     half of them or more fails; three quarters of that in any one warns.
 
     ## Why it matters
@@ -26,6 +26,9 @@ def attention_saturated(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         for position, layer in enumerate(model.layers)
         if layer.traits.focus is not None and layer.traits.steps >= _FEWEST_KEYS and not model.is_pretrained(position)
     ]
+    unmeasured = [layer for layer in model.layers if layer.role == "attention" and layer.traits.focus is None]
+    if unmeasured and not fresh:
+        raise Skipped(f"{unmeasured[0].module or unmeasured[0].name} attends in a custom kernel")
     widespread = sum(focus > limits.attention for _, focus in fresh) >= len(fresh) / 2
     limit = limits.attention * (1 if widespread else 0.75)
     for position, focus in fresh:
