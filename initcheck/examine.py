@@ -40,7 +40,7 @@ def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> 
         warnings.filterwarnings("ignore", message=r"You are trying to `self\.log")  # Lightning, with no trainer
         with _collector_paused():
             record = probe(case.model, case.task, case.build)
-        if steps:
+        if steps and not record.start.cut_short:
             record = replace(
                 record, steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer)
             )

@@ -193,7 +193,7 @@ class Pass(NamedTuple):
     went_back: bool
     choosers: frozenset[int] = frozenset()  # layers whose output is ranked, as by topk or argmax
     in_step: frozenset[str] = frozenset()  # learned tokens whose rows all get the same gradient
-    cut_short: bool = False  # the model or the loss raised on NaN, and the layers end there
+    cut_short: str = ""  # what the model or the loss raised after a layer gave NaN; the layers end there
 
 
 class Leak(NamedTuple):

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from models import Net, check, edited, rules_of
+from models import Net, check, edited, mlp, rules_of
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 class Kernel(torch.autograd.Function):
@@ -87,3 +88,22 @@ def test_a_kernel_with_a_bias_is_no_norm():
 
     model = Net(forward, first=nn.Linear(64, 64), bias=nn.Parameter(torch.zeros(64)), head=nn.Linear(64, 10))
     assert not rules_of(check(model))
+
+
+def test_a_norms_epsilon_still_swallows_a_vanished_signal_behind_a_checkpoint():
+    def forward(m, x):
+        return m.head(m.norm(checkpoint(m.body, m.first(x), use_reentrant=True)))
+
+    model = Net(forward, first=nn.Linear(64, 64), body=mlp(12, scale=0.3)[:-1], norm=Norm(64), head=nn.Linear(64, 10))
+    assert check(model).verdict == "fail"
+
+
+def test_a_frozen_input_of_a_kernel_is_followed():
+    def forward(m, x):
+        return m.head(Kernel.apply(lambda base, update: F.gelu(base + update), m.base(x), m.up(m.down(x))))
+
+    up = edited(nn.Linear(8, 64, bias=False), "weight", torch.Tensor.zero_)
+    base = nn.Linear(64, 64).requires_grad_(False)
+    own_apply = vars(torch.autograd.Function)["apply"]
+    assert check(Net(forward, base=base, down=nn.Linear(64, 8), up=up, head=nn.Linear(64, 10))).verdict == "pass"
+    assert vars(torch.autograd.Function)["apply"] is own_apply

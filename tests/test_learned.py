@@ -85,6 +85,20 @@ def test_a_constant_factor_or_a_mean_is_no_sign_of_training(forward, mean):
     assert "1.fc.weight" in initcheck.fix(model, *labelled(), "cross_entropy").choices
 
 
+def test_a_mean_that_each_sample_rides_on_is_no_sign_of_training():
+    model = mlp(8, nn.Tanh, width=128)
+    for layer in model[::2]:
+        nn.init.normal_(layer.weight, 0.05, 0.25)
+    assert initcheck.fix(model, torch.randn(64, 128), loss="cross_entropy").after.verdict == "pass"
+
+
+def test_nan_in_the_batch_costs_no_weights():
+    model, (inputs, targets) = by_default(), labelled()
+    inputs[0, 0], before = torch.nan, snapshot(model)
+    assert initcheck.fix(model, inputs, targets, "cross_entropy").after.verdict == "fail"
+    assert same(snapshot(model), before)
+
+
 def test_a_prototype_model_that_fits_its_labels_is_kept():
     targets, centres = torch.arange(200) % 20, torch.randn(20, 64)
     model = Net(lambda m, x, examples: -1e5 * torch.cdist(m.body(x), m.body(examples)), body=mlp(8, scale=0.3)[:-2])

@@ -331,6 +331,13 @@ def test_rare_positives_need_a_prior_however_the_loss_is_reduced(bias, verdict, 
     assert model[6].bias.mean().item() == pytest.approx(-6, abs=0.3)
 
 
+def test_a_prior_of_the_classes_is_not_that_of_a_binary_term():
+    def loss(scores, _):
+        return F.cross_entropy(scores, LABELS) + F.binary_cross_entropy_with_logits(scores[:, 0], LABELS % 2.0)
+
+    assert check(nn.Sequential(*mlp()[:-1], nn.Linear(64, 1000)), loss=loss, class_prior=[1] * 1000).verdict == "pass"
+
+
 def test_a_sampled_term_needs_no_prior():
     targets = (torch.arange(480) % 50 == 0).float().view(48, 10)
     assert (
@@ -345,10 +352,10 @@ def test_a_label_that_repeats_along_a_sequence_counts_once():
     assert "class-prior" in rules_of(check(model, inputs, targets=torch.randint(8, (8, 100))))
 
 
-@pytest.mark.parametrize(("norm", "warns"), [(nn.LayerNorm(64), False), (nn.Identity(), True)])
-def test_a_conditional_norms_gains_start_equal(norm, warns):
+@pytest.mark.parametrize(("combine", "warns"), [(torch.mul, False), (torch.add, True)])
+def test_gains_that_are_looked_up_may_start_equal(combine, warns):
     def forward(m, x, classes):
-        return m.rest(m.norm(m.first(x)) * m.gains[classes])
+        return m.rest(combine(m.first(x), m.rows[classes]))
 
-    model = Net(forward, first=nn.Linear(64, 64), norm=norm, gains=nn.Parameter(torch.ones(10, 64)), rest=mlp())
+    model = Net(forward, first=nn.Linear(64, 64), rows=nn.Parameter(torch.ones(10, 64)), rest=mlp())
     assert ("symmetry" in rules_of(check(model, (torch.randn(48, 64), LABELS)))) == warns

@@ -537,9 +537,9 @@ def test_nan_that_a_later_step_raises_on_is_traced_to_its_cause():
         )
 
     model = sampling(mlp(40, scale=15))
-    report = check(model)
+    report = check(model, steps=2)
     assert [cause.rule for cause in report.causes] == ["weight-scale"]
-    assert "non-finite" in rules_of(report)
+    assert "Expected parameter loc" in next(f.message for f in report.findings if f.rule == "non-finite")
     assert {"zero-gradient", "initial-loss", "gradient-flow", "nothing-judged"} <= report.skipped.keys()
     assert initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy").after.verdict != "fail"
     with pytest.raises(initcheck.InitcheckError, match="cannot be multiplied"):

@@ -90,7 +90,9 @@ def materialized(model: nn.Module, task: Task) -> Anatomy:
 
 
 def _look(anatomy: Anatomy, task: Task) -> Pass:
-    return sweep(anatomy, task).seen
+    if (seen := sweep(anatomy, task).seen).cut_short:
+        raise InitcheckError(f"with its zero weights nudged, as a first step would, {seen.cut_short}")
+    return seen
 
 
 def _unfilled(first: Sweep, before: dict[str, float], left: dict[str, float]) -> dict[str, bool]:

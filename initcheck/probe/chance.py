@@ -38,7 +38,11 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
     if not whole and (binary := [term for term in calls if ops.LOSSES[term[0].op].startswith("bce")]):
         # Detectors sum or reweigh theirs, which hides chance and not the rate of positives.
         call, scores = max(binary, key=lambda term: term[0].operands[0][0].numel())
-        if (rated := _with_chance(Loss(ops.LOSSES[call.op], drawn=drawn), call, task)).prior:
+        told = replace(task, class_prior=None) if len(binary) < len(calls) else task  # it may be another term's
+        if (
+            call.operands[0][0].numel()
+            and (rated := _with_chance(Loss(ops.LOSSES[call.op], drawn=drawn), call, told)).prior
+        ):
             loss = loss._replace(scores=scores, prior=rated.prior, prior_gap=rated.prior_gap)
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
 

@@ -56,7 +56,6 @@ class Graph:
         self.nodes: list[Node] = []
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.focus: tuple[Tensor, int] | None = None  # of the latest softmax over attention scores
-        self.layer_made_by: dict[object, int] = {}  # by autograd's node
         self._tags: dict[int, tuple[weakref.ref, Tag]] = {}
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
@@ -86,8 +85,6 @@ class Graph:
         else:
             reading = self.meter.read(name, tensor, values, axis)
             self.await_gradient(tensor, reading)
-            if role != "aside":
-                self.layer_made_by[tensor.grad_fn] = len(self.nodes)
         units = values.shape[axis] if values.ndim > 1 else 1
         node = Node(
             name, module, op, role, source, parameters, tuple(tensor.shape), units, tensor.dtype, reading, traits

@@ -1,34 +1,32 @@
-"""What went into a custom kernel. No function mode sees one run, but autograd keeps its name and its inputs."""
+"""Seeing calls of custom autograd functions, which no function mode does."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch.autograd import Function
 
-from initcheck.probe.roles import is_matrix
-
-
-class Kernel(NamedTuple):
-    name: str
-    layers: tuple[int, ...]
-    vectors: list[Tensor]  # learned ones, in the order of its arguments
+_OWN_APPLY = inspect.getattr_static(Function, "apply")
+_watchers: dict[int, Callable[[str, tuple, Any], None]] = {}  # by thread
 
 
-def behind(output: Tensor, layer_made_by: Mapping[Any, int]) -> Kernel | None:
-    """None unless a custom autograd function gave this tensor."""
-    if not isinstance(output.grad_fn, BackwardCFunction):
-        return None
-    layers, vectors, seen = set(), [], set()
-    waiting: list[Any] = [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if node in layer_made_by and node is not output.grad_fn:
-            layers.add(layer_made_by[node])
-        elif not hasattr(node, "variable"):
-            waiting += [earlier for earlier, _ in reversed(node.next_functions)]
-        elif not is_matrix(node.variable):
-            vectors.append(node.variable)
-    return Kernel(type(output.grad_fn).__name__.removesuffix("Backward"), tuple(sorted(layers)), vectors)
+@contextmanager
+def watched(after_call: Callable[[str, tuple, Any], None]) -> Iterator[None]:
+    """`after_call` gets the name, arguments and result of each call in this thread. An earlier alias escapes it."""
+    _watchers[threading.get_ident()] = after_call
+    Function.apply = classmethod(_apply)
+    try:
+        yield
+    finally:
+        _watchers.pop(threading.get_ident(), None)
+        if not _watchers:
+            Function.apply = _OWN_APPLY
+
+
+def _apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    result = _OWN_APPLY.__get__(None, function)(*args, **kwargs)
+    if after_call := _watchers.get(threading.get_ident()):
+        after_call(f"{function.__name__}.apply", args, result)
+    return result

@@ -55,7 +55,10 @@ def _custom(call: Call) -> Meaning | None:
     """A fused norm or attention, where the kernel's name and its operands agree."""
     name, learned = call.op.lower(), call.learned
     if "norm" in name and 0 < len(learned) <= 2 and all(t.shape == call.output.shape[-1:] for t, _ in learned):
-        return Meaning("norm", uses=_as_gain_and_shift(call)) if call.output.output_nr == 0 else None
+        epsilon = min(
+            (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, float) and 0 < x < 0.01), default=1e-5
+        )
+        return Meaning("norm", Traits(epsilon=epsilon), _as_gain_and_shift(call))
     return Meaning("attention") if ("attn" in name or "attention" in name) and call.output.ndim > 2 else None
 
 

@@ -52,8 +52,8 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             try:
                 with quick_half_products(anatomy, task.autocast):
                     objective, outputs = _forward(tracer, task)
-            except InitcheckError:
-                if anatomy.distributed or not (found := _up_to_nan(tracer)):
+            except InitcheckError as error:
+                if anatomy.distributed or not (found := _up_to_nan(tracer, error)):
                     raise
                 return found
             meter.settle()
@@ -80,13 +80,13 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
 
 
-def _up_to_nan(tracer: Tracer) -> Sweep | None:
+def _up_to_nan(tracer: Tracer, error: InitcheckError) -> Sweep | None:
     """Distributions, BCELoss and asserts raise on NaN. Then the NaN is the finding, and the layers show its cause."""
     with suppress(RuntimeError):  # a GPU that has asserted or is full
         tracer.graph.meter.settle()
         layers = tracer.graph.freeze()
         if layers and layers[-1].role != "input" and math.isnan(layers[-1].mean):
-            seen = Pass(layers, (len(layers) - 1,), (), {}, False, cut_short=True)
+            seen = Pass(layers, (len(layers) - 1,), (), {}, False, cut_short=str(error).splitlines()[0])
             return Sweep(seen, Loss("none"), tracer.uses, tracer.buffers_read, (), [])
     return None
 

@@ -74,7 +74,7 @@ class Tracer(TorchFunctionMode):
                     tables[-1][_CALL] = partial(self._call, name, bool(name) and _is_formula(module), module)
                     if isinstance(module, nn.DataParallel):  # its threads could not be followed
                         module.device_ids = []
-            with self:
+            with self, kernels.watched(self._after_kernel):
                 yield
         finally:
             for table in tables:
@@ -148,19 +148,28 @@ class Tracer(TorchFunctionMode):
                 self.strangers[id(tensor)] = (tensor, self._here)
         elif tensor.requires_grad and self.graph.nodes:  # from code that a function mode cannot see
             base = None if tensor._base is None else self.graph.tag_of(tensor._base)
-            return base or self._from_kernel(tensor) or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
+            return base or Tag((len(self.graph.nodes) - 1,), from_input=True, bent=True)
         return UNKNOWN
 
-    def _from_kernel(self, output: Tensor, given: Tag | None = None) -> Tag | None:
-        """Follows a custom autograd function as one op. `given` is its data, where a module's inputs tell."""
-        kernel = kernels.behind(output, self.graph.layer_made_by)
-        if kernel is None or not (given or kernel.layers):
-            return None
-        given = given or Tag(kernel.layers, any(self.graph.nodes[at].source.from_input for at in kernel.layers))
-        operands = [(output, given), *((vector, self.tag_of(vector)) for vector in kernel.vectors)]
-        source = _merged([tag for _, tag in operands])
-        self._interpret(Call(kernel.name, (), {}, operands, output), [output], source)
-        return self.graph.tag_of(output)
+    def _after_kernel(self, name: str, args: tuple, result: Any) -> None:
+        """Follows a custom autograd function as one op, unless the ops inside it could be seen."""
+        with torch._C.DisableTorchFunction():
+            outputs = [] if _transformed() else floats_in(result)
+            unseen = [
+                t
+                for t in outputs
+                if not self.graph.tag_of(t) and not (t._base is not None and self.graph.tag_of(t._base))
+            ]
+            given = [(tensor, self.tag_of(tensor)) for tensor in (tensors_among(args, {}) if unseen else ())]
+            operands = [
+                (t, tag) for t, tag in given if not (tag.parameters and roles.is_matrix(t))
+            ]  # those stay hidden
+            source = _merged([tag for _, tag in operands])
+            if source.parents or source.from_input:
+                for tensor in unseen[1:]:  # such as the stream beside a norm's output
+                    self.graph.tag(tensor, source._replace(parameters=(), bent=True))
+                plain = len(operands) == len(given)
+                self._follow(Call(name if plain else "apply", args, {}, operands, unseen[0]), unseen[:1], writes=False)
 
     def _is_attribute(self, tensor: Tensor) -> bool:
         """Of the module that is running, also within a list or dict."""
@@ -282,8 +291,7 @@ class Tracer(TorchFunctionMode):
         tag = graph.tag_of(output)
         leaf = not module._modules or set(module._modules) == {"parametrizations"}
         if tag is None and leaf and output.grad_fn is not None:  # made by code that a function mode cannot see
-            given = _merged([tag for _, tag in frame.inputs])._replace(parameters=())
-            tag = self._from_kernel(output, given) or given._replace(bent=True)
+            tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
         if tag is None or not (frame.name or leaf):
             return
         if tag.exact and tag.parents[0] >= frame.first_node:
@@ -347,7 +355,8 @@ def _formula_role(frame: Frame, output: Tensor) -> tuple[Role, Traits]:
     module, meanings = frame.module, [meaning for _, meaning in frame.inner]
     found = {meaning.role for meaning in meanings}
     if "norm" in found:
-        epsilon = getattr(module, "eps", getattr(module, "variance_epsilon", 0.0))
+        seen = max(meaning.traits.epsilon for meaning in meanings)
+        epsilon = getattr(module, "eps", getattr(module, "variance_epsilon", seen))
         return "norm", Traits(epsilon=epsilon if isinstance(epsilon, float) else 0.0)
     if frame.random:
         return "dropout", Traits()

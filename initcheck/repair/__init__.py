@@ -34,7 +34,7 @@ def repair(case: Case) -> Recipe:
     best = _Trial("", {}, before)
     bench = _Workbench(case, before)
     try:
-        for trial in _trials(bench, before) if before.causes else ():
+        for trial in _trials(bench, before) if before.causes and not _has_bad_data(before) else ():
             if _score(trial.report) < _score(best.report):
                 best = trial
     except BaseException:
@@ -71,6 +71,13 @@ def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
             "Each weight gets the scheme for what follows it, calibrated on the batch",
             conventional.scaled(choices, factors),
         )
+
+
+def _has_bad_data(report: Report) -> bool:
+    """No weights mend a NaN in the batch, and it hides the signs of training."""
+    layers = report.structure.layers if report.structure else ()
+    broken = any(layer.role == "input" and not layer.finite for layer in layers)
+    return broken and any(finding.rule == "non-finite" for finding in report.findings)
 
 
 def _score(report: Report) -> tuple[int, int, bool, int]:

@@ -67,14 +67,14 @@ def _amplification(model: Structure) -> float:
 
 def _excess(model: Structure, matrix: Parameter) -> float | None:
     """Of the output's size and of its spread across samples. At worst each is known from one value for each unit."""
-    layers, row_sum = model.record.start.layers, matrix.mean * matrix.use.fan_in
+    layers = model.record.start.layers
     layer = layers[model.place(matrix)]
-    if not (layer.traits.reads_parent and matrix.use.direct and abs(row_sum) < 3 * matrix.gain) or matrix.clones:
+    if not (layer.traits.reads_parent and matrix.use.direct) or matrix.clones:
         return None
     given = layers[layer.parents[0]]
     if not all(0 < _ROUNDING * each.rms < each.profile.spread < math.inf for each in (given, layer)):
         return None
-    gain = math.hypot(matrix.gain, row_sum * given.mean / given.rms)
+    gain = math.hypot(matrix.gain, matrix.mean * matrix.use.fan_in)  # the most that their mean could add
     biases = (model.parameters[name].rms for name in layer.parameters if name != matrix.name)
     size, spread = math.hypot(gain * given.rms, *biases), gain * given.profile.spread
     return math.log(layer.rms / size * layer.profile.spread / spread) * math.sqrt(min(layer.units, _SAMPLED))

@@ -33,7 +33,7 @@ def non_finite(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         message = (
             f"{'Inf' if math.isinf(layer.mean) else 'NaN'} first appears in the output of {layer.label} ({layer.dtype})"
         )
-        message += ", and a later step raises" * start.cut_short
+        message += f"; then {start.cut_short}" if start.cut_short else ""
         fix = "x.float()  # for this step; and give any division, root or log an epsilon"
         fix = "torch.nan_to_num(x)  # or mend the data" if layer.role == "input" else fix
         yield Hit("fail", (layer.module or layer.name,), message, fix=fix, at=position, causes=_causes(model))

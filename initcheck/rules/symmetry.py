@@ -26,7 +26,7 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     A zero head, a zero end of a residual branch or of a flow's coupling, and LoRA's B get different gradients and
-    open at once. So do the gains that a conditional norm looks up.
+    open at once. So do gains that are looked up, as by a conditional norm.
     """
     cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
@@ -57,7 +57,7 @@ def _gives_gains(model: Structure, position: int) -> bool:
     products = (
         model.layers[p] for p in model.children[position] if p != model.end and model.layers[p].role == "product"
     )
-    return any(model.layers[parent].role == "norm" for product in products for parent in product.parents)
+    return any(model.layers[parent].role != "embedding" for product in products for parent in product.parents)
 
 
 def _is_a_dead_table(model: Structure, table: Parameter) -> bool:
