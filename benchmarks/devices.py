@@ -5,6 +5,7 @@ python benchmarks/devices.py [SET...]
 
 import sys
 
+import torch
 from cases import built, cases, tally
 
 from initcheck.examine import examine
@@ -20,7 +21,8 @@ def findings_of(report):
 
 
 def main(sets):
-    pairs = {case["id"]: (report_on("cpu", case), report_on("cuda:0", case)) for case in cases(*sets)}
+    device = torch.accelerator.current_accelerator(check_available=True) or sys.exit("this needs a GPU")
+    pairs = {case["id"]: (report_on("cpu", case), report_on(f"{device.type}:0", case)) for case in cases(*sets)}
     tally("the same verdict", {name: cpu.verdict == gpu.verdict for name, (cpu, gpu) in pairs.items()})
     tally("the same findings", {name: findings_of(cpu) == findings_of(gpu) for name, (cpu, gpu) in pairs.items()})
 

@@ -62,7 +62,7 @@ def _wide_norm(tensor: Tensor) -> Tensor:
 
 
 def sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Left on the device, for `from_sum_and_norm`. It moves a third of the bytes that `in_float64` does."""
+    """Left on the device, for `from_sum_and_norm`. It reads the tensor twice, and makes no copy of it."""
     return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)), _wide_norm(tensor)
 
 

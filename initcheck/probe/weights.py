@@ -129,7 +129,7 @@ def _reduce_rows(values: Tensor) -> Tensor:
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     if rows.dtype == torch.float32 and rows.numel() <= moments.CHUNK:
         return torch.stack([rows.sum(1), torch.linalg.vector_norm(rows, dim=1)])
-    if rows.is_cuda and rows.itemsize in (2, 4):  # its kernels widen as they read
+    if moments.stays_on_device(rows) and rows.itemsize in (2, 4):  # a GPU's kernels widen to float32 as they read
         lengths = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
         return torch.stack([rows.sum(1, dtype=torch.float32), lengths])
     step = max(1, moments.CHUNK // rows.shape[1])
