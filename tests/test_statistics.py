@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from initcheck.probe import moments
+from initcheck.probe import moments, samples
 from initcheck.probe.half import WideProducts
 from initcheck.probe.meter import Meter
 
@@ -106,6 +106,14 @@ def test_sampled_shares_match_theory():
     model = nn.Sequential(nn.Tanh(), nn.Linear(512, 4))
     layer = check(model, 2 * torch.randn(512, 512)).to_dict()["layers"][1]
     assert layer["saturated"] == pytest.approx(math.erfc(math.atanh(0.98) / 2 / math.sqrt(2)), abs=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_shelved_samples_keep_their_values_and_share_their_memory(dtype):
+    shelf, drawn = samples.Shelf(), torch.randn(150, 8, 7, 64, dtype=dtype)
+    kept = samples.arrays([shelf.keep(sample) for sample in drawn])
+    assert np.array_equal(kept, drawn.double().numpy())
+    assert len({id(sample.base) for sample in kept}) <= 3
 
 
 def test_functional_activations_reused_modules_and_nested_outputs():

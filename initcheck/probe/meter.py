@@ -70,6 +70,7 @@ class Meter:
         self._waiting: _Waiting | None = None
         self._normed: list[_Normed] = []
         self._last_gradient: _Seen | None = None
+        self._grids, self._gradients = samples.Shelf(), samples.Shelf()  # only the second outlives the pass
         # Small tensors are copied here: handing one to NumPy would forbid its owner to resize it.
         self._scratch = np.empty(_SMALL, np.float32)
         self._views: dict[torch.Size, tuple[Tensor, np.ndarray, np.ndarray]] = {}
@@ -79,9 +80,9 @@ class Meter:
         if small := self._copied_if_small(values):
             _, flat, ones = small
             pair = moments.from_sums(float(flat.dot(ones)), float(flat.dot(flat)), len(flat))
-            grid = flat.take(samples.grid_places(values.shape, self.batch, unit_axis), mode="clip")
+            grid = self._grids.take(flat, samples.grid_places(values.shape, self.batch, unit_axis))
             return Reading(name, grid, pair or moments.careful(values))
-        reading = Reading(name, samples.grid(values, self.batch, unit_axis))
+        reading = Reading(name, self._grids.keep(samples.grid(values, self.batch, unit_axis)))
         if self._normed and self._normed[-1].awaits(tensor):
             self._normed[-1].after = reading
         elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
@@ -140,9 +141,9 @@ class Meter:
         if small := self._copied_if_small(values):
             flat = small[1]
             reading.grad_norm = moments.from_squares(float(flat.dot(flat)), values)
-            reading.grad_values = flat.take(samples.scattered_places(len(flat), samples.KEPT))
+            reading.grad_values = self._gradients.take(flat, samples.scattered_places(len(flat), samples.KEPT))
         else:
-            reading.grad_norm, reading.grad_values = moments.norm(values), samples.scatter(values)
+            reading.grad_norm, reading.grad_values = moments.norm(values), self._gradients.keep(samples.scatter(values))
             self._last_gradient = _Seen(reading, ref(gradient), gradient._version)
 
     def _copied_if_small(self, values: Tensor) -> tuple[Tensor, np.ndarray, np.ndarray] | None:

@@ -15,8 +15,32 @@ from initcheck.record import Profile
 SIZE = 4096
 KEPT = 512  # values kept for a histogram
 _IN_CACHE = 1 << 17  # values stacked at a time
+_SHELF = 1 << 18  # values
 UNBOUNDED = (-math.inf, math.inf)
 Sample: TypeAlias = np.ndarray | Tensor
+
+
+class Shelf:
+    """Keeps samples side by side. Strewn among the activations, they stop freed memory from joining up again."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.float32)
+
+    def _room(self, shape: tuple[int, ...]) -> np.ndarray:
+        if (count := math.prod(shape)) > len(self._free):
+            self._free = np.empty(max(count, _SHELF), np.float32)
+        room, self._free = self._free[:count], self._free[count:]
+        return room.reshape(shape)
+
+    def take(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return values.take(places, out=self._room(places.shape), mode="clip")
+
+    def keep(self, sample: Tensor) -> Sample:
+        if not sample.is_cpu or sample.dtype == torch.float64:
+            return sample
+        room = self._room(sample.shape)
+        room[...] = _as_array(sample)
+        return room
 
 
 def grid(tensor: Tensor, batch: int, unit_axis: int) -> Tensor:
