@@ -131,9 +131,8 @@ class AddsPositions(nn.Module):
 
 
 def with_positions(depth):
-    return nn.Sequential(*(p for _ in range(depth) for p in (nn.Linear(64, 64), AddsPositions()))), torch.randn(
-        4, 9, 64
-    )
+    parts = (part for _ in range(depth) for part in (nn.Linear(64, 64), AddsPositions()))
+    return nn.Sequential(*parts), torch.randn(4, 9, 64)
 
 
 @pytest.mark.parametrize("build", [*DEEP_MODELS.values(), with_positions], ids=[*DEEP_MODELS, "positions"])

@@ -35,16 +35,20 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
         # A yes-or-no term may cover the positives alone, and one with a small weight hardly counts.
         worst = max(leading, key=lambda term: term[0].value or 0)
         loss = loss._replace(term=_with_chance(*worst, replace(task, class_prior=None)))
-    if not whole and (binary := [term for term in calls if ops.LOSSES[term[0].op].startswith("bce")]):
-        # Detectors sum or reweigh theirs, which hides chance and not the rate of positives.
-        call, scores = max(binary, key=lambda term: term[0].operands[0][0].numel())
-        told = replace(task, class_prior=None) if len(binary) < len(calls) else task  # it may be another term's
-        if (
-            call.operands[0][0].numel()
-            and (rated := _with_chance(Loss(ops.LOSSES[call.op], drawn=drawn), call, told)).prior
-        ):
-            loss = loss._replace(scores=scores, prior=rated.prior, prior_gap=rated.prior_gap)
+    if not whole:
+        loss = _with_rate_of_positives(loss, calls, task)
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
+
+
+def _with_rate_of_positives(loss: Loss, calls: list[tuple[Call, int | None]], task: Task) -> Loss:
+    """Detectors sum or reweigh their yes-or-no terms, which hides chance and not that rate."""
+    binary = [term for term in calls if ops.LOSSES[term[0].op].startswith("bce")]
+    if not (filled := [term for term in binary if term[0].operands[0][0].numel()]):
+        return loss
+    call, scores = max(filled, key=lambda term: term[0].operands[0][0].numel())
+    told = replace(task, class_prior=None) if len(binary) < len(calls) else task  # it may be another term's
+    rated = _with_chance(Loss(ops.LOSSES[call.op], drawn=loss.drawn), call, told)
+    return loss._replace(scores=scores, prior=rated.prior, prior_gap=rated.prior_gap) if rated.prior else loss
 
 
 def _is_averaged(options: dict) -> bool:

@@ -33,6 +33,23 @@ class Tag(NamedTuple):
 UNKNOWN = Tag()
 
 
+def merged(tags: list[Tag]) -> Tag:
+    parents: tuple[int, ...] = ()
+    parameters: tuple[str, ...] = ()
+    from_input = data_bent = any_bent = False
+    mark = None
+    for own_parents, own_input, _, own_parameters, bent, own_mark in tags:
+        parameters += own_parameters
+        if own_parents:
+            parents = tuple(sorted({*parents, *own_parents})) if parents else own_parents
+            data_bent |= bent
+        from_input |= own_input
+        any_bent |= bent
+        mark = mark or own_mark
+    parameters = parameters and tuple(dict.fromkeys(parameters))
+    return Tag(parents, from_input, False, parameters, data_bent if parents else any_bent, mark)
+
+
 @dataclass(slots=True)
 class Node:
     name: str

@@ -6,7 +6,6 @@ edges exist through frozen and detached layers too. Each module's call is wrappe
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from initcheck import progress
 from initcheck.probe import bounds, kernels, ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
-from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag
+from initcheck.probe.frames import Frame, formula_role, is_formula
+from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag, merged
 from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
@@ -31,20 +31,6 @@ _JOB_RANK = {"other": 1}
 _CALL = "_compiled_call_impl"
 # Inside `torch.vmap` and `torch.func.grad`, tensors are stand-ins that cannot be measured or kept.
 _transformed = torch._C._are_functorch_transforms_active
-
-
-@dataclass(slots=True)
-class Frame:
-    """One call of a module."""
-
-    name: str
-    module: nn.Module
-    inputs: list[tuple[torch.Size, Tag]]
-    first_node: int
-    # A formula, such as a hand-written GELU or RMSNorm, is one layer whatever ops spell it out.
-    formula: bool
-    inner: list[tuple[str, Meaning]] = field(default_factory=list)
-    random: bool = False
 
 
 class Tracer(TorchFunctionMode):
@@ -71,7 +57,7 @@ class Tracer(TorchFunctionMode):
             for name, module in self.anatomy.modules.items():
                 if not isinstance(module, torch.jit.ScriptModule) and ".parametrizations" not in f".{name}":
                     tables.append(vars(module))
-                    tables[-1][_CALL] = partial(self._call, name, bool(name) and _is_formula(module), module)
+                    tables[-1][_CALL] = partial(self._call, name, bool(name) and is_formula(module), module)
                     if isinstance(module, nn.DataParallel):  # its threads could not be followed
                         module.device_ids = []
             with self, kernels.watched(self._after_kernel):
@@ -155,16 +141,11 @@ class Tracer(TorchFunctionMode):
         """Follows a custom autograd function as one op, unless the ops inside it could be seen."""
         with torch._C.DisableTorchFunction():
             outputs = [] if _transformed() else floats_in(result)
-            unseen = [
-                t
-                for t in outputs
-                if not self.graph.tag_of(t) and not (t._base is not None and self.graph.tag_of(t._base))
-            ]
+            unseen = [t for t in outputs if not any(x is not None and self.graph.tag_of(x) for x in (t, t._base))]
             given = [(tensor, self.tag_of(tensor)) for tensor in (tensors_among(args, {}) if unseen else ())]
-            operands = [
-                (t, tag) for t, tag in given if not (tag.parameters and roles.is_matrix(t))
-            ]  # those stay hidden
-            source = _merged([tag for _, tag in operands])
+            # What a kernel does with a weight matrix stays hidden.
+            operands = [(t, tag) for t, tag in given if not (tag.parameters and roles.is_matrix(t))]
+            source = merged([tag for _, tag in operands])
             if source.parents or source.from_input:
                 for tensor in unseen[1:]:  # such as the stream beside a norm's output
                     self.graph.tag(tensor, source._replace(parameters=(), bent=True))
@@ -187,7 +168,7 @@ class Tracer(TorchFunctionMode):
 
     def _follow(self, call: Call, outputs: list[Tensor], writes: bool) -> None:
         graph, op, output = self.graph, call.op, call.output
-        source = _merged([tag for _, tag in call.operands])
+        source = merged([tag for _, tag in call.operands])
         if source.parameters:
             self._count(call)
         if not (source.parents or source.from_input or op in ops.LOOKUPS):
@@ -207,7 +188,7 @@ class Tracer(TorchFunctionMode):
                 return
         elif op in ops.LOSSES:
             self.losses.append((call, self.settle(call.operands[0][0], "output")))
-            graph.tag(output, _merged([self.tag_of(tensor) for tensor, _ in call.operands]))
+            graph.tag(output, merged([self.tag_of(tensor) for tensor, _ in call.operands]))
             return
         elif op in ops.CHOICES:
             self.choosers.update(source.parents)
@@ -217,7 +198,7 @@ class Tracer(TorchFunctionMode):
             self._interpret(call, outputs, source)
         if writes and output._base is not None:
             base = graph.tag_of(output._base) or UNKNOWN
-            graph.tag(output._base, _merged([base, self.tag_of(output)])._replace(parameters=base.parameters))
+            graph.tag(output._base, merged([base, self.tag_of(output)])._replace(parameters=base.parameters))
 
     def _interpret(self, call: Call, outputs: list[Tensor], source: Tag) -> None:
         graph, output = self.graph, call.output
@@ -291,7 +272,7 @@ class Tracer(TorchFunctionMode):
         tag = graph.tag_of(output)
         leaf = not module._modules or set(module._modules) == {"parametrizations"}
         if tag is None and leaf and output.grad_fn is not None:  # made by code that a function mode cannot see
-            tag = _merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
+            tag = merged([tag for _, tag in frame.inputs])._replace(parameters=(), bent=True)
         if tag is None or not (frame.name or leaf):
             return
         if tag.exact and tag.parents[0] >= frame.first_node:
@@ -303,7 +284,7 @@ class Tracer(TorchFunctionMode):
                 return
         elif leaf and (tag.parents or tag.from_input):
             aside = tag.exact or tag.mark in WITHIN_ATTENTION
-            role, traits = _ASIDE if aside else _formula_role(frame, output)
+            role, traits = _ASIDE if aside else formula_role(frame, output)
             uses = [pair for _, meaning in frame.inner for pair in meaning.uses]
             names = tuple(dict.fromkeys(name for used, _ in uses for name in used.parameters))
             node = graph.add(output, tag, module=frame.name, op="output", role=role, parameters=names, traits=traits)
@@ -317,23 +298,6 @@ class Tracer(TorchFunctionMode):
         node.name = node.reading.name = frame.name or node.kind
 
 
-def _merged(tags: list[Tag]) -> Tag:
-    parents: tuple[int, ...] = ()
-    parameters: tuple[str, ...] = ()
-    from_input = data_bent = any_bent = False
-    mark = None
-    for own_parents, own_input, _, own_parameters, bent, own_mark in tags:
-        parameters += own_parameters
-        if own_parents:
-            parents = tuple(sorted({*parents, *own_parents})) if parents else own_parents
-            data_bent |= bent
-        from_input |= own_input
-        any_bent |= bent
-        mark = mark or own_mark
-    parameters = parameters and tuple(dict.fromkeys(parameters))
-    return Tag(parents, from_input, False, parameters, data_bent if parents else any_bent, mark)
-
-
 def _made_from(tensor: Tensor) -> Tensor | None:
     """The parameter that a short chain of one-input ops made this tensor from."""
     node = tensor.grad_fn
@@ -342,33 +306,3 @@ def _made_from(tensor: Tensor) -> Tensor | None:
             break
         node = node.next_functions[0][0]
     return getattr(node, "variable", None)
-
-
-def _is_formula(module: nn.Module) -> bool:
-    if module._modules or type(module).__module__.startswith("torch.nn."):
-        return False
-    return not any(p is not None and roles.is_matrix(p) for p in module._parameters.values())
-
-
-def _formula_role(frame: Frame, output: Tensor) -> tuple[Role, Traits]:
-    """What a module is, from the ops that it ran."""
-    module, meanings = frame.module, [meaning for _, meaning in frame.inner]
-    found = {meaning.role for meaning in meanings}
-    if "norm" in found:
-        seen = max(meaning.traits.epsilon for meaning in meanings)
-        epsilon = getattr(module, "eps", getattr(module, "variance_epsilon", seen))
-        return "norm", Traits(epsilon=epsilon if isinstance(epsilon, float) else 0.0)
-    if frame.random:
-        return "dropout", Traits()
-    if "pool" in found and output.numel() < frame.inputs[0][0].numel():
-        return "pool", Traits()
-    if "sum" in found:
-        return "sum", Traits()
-    if "activation" in found:
-        traits = next(meaning.traits for meaning in meanings if meaning.role == "activation")
-        self_gated = any(op in ops.PRODUCTS and not meaning.linear for op, meaning in frame.inner)
-        gated_names = {"tanh": "gelu", "sigmoid": "silu", "softplus": "mish", "relu6": "hardswish"}
-        if self_gated:
-            traits = Traits(gated_names.get(traits.activation or "", "gelu"))
-        return "activation", traits
-    return ("gain" if "gain" in found else "other"), Traits()
