@@ -277,7 +277,7 @@ class Record:
     unregistered: tuple[str, ...] = ()
     repeated: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # module: its other names
     bad_statistics: Mapping[str, str] = field(default_factory=dict)  # buffer: what is wrong
-    adapters: Mapping[str, float] = field(default_factory=dict)  # module: relative change it makes
+    balanced_adapters: frozenset[str] = frozenset()  # weights that the base weight, or their other factor, makes up for
     leak: Leak | None = None
     ranks: Ranks | None = None
     steps: tuple[Step, ...] = ()

@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import compress, pairwise
 from typing import NamedTuple
 
-from initcheck import zero_starts
+from initcheck import low_rank, zero_starts
 from initcheck.record import MIXING, Layer, Parameter, Record, Role
 
 _PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
@@ -192,8 +192,8 @@ class Structure:
     def blame(self, position: int) -> str:
         """The module whose weights set this layer's scale: the nearest with any, upstream."""
         at = position
-        while not self.layers[at].parameters and (parents := self.feeding(at)):
-            at = parents[-1]
+        while not self.layers[at].parameters and (source := self._source(at)) is not None:
+            at = source
         owner = self.layers[at if self.layers[at].parameters else position]
         return owner.module or (owner.parameters[0] if owner.parameters else owner.name)
 
@@ -207,13 +207,9 @@ class Structure:
 
     def matrix_at(self, position: int) -> Parameter | None:
         """The nearest weight matrix at or before this layer."""
-        while True:
-            for name in reversed(self.layers[position].parameters):
-                if name in self.parameters and self.parameters[name].use.job in ("matrix", "recurrent", "embedding"):
-                    return self.parameters[name]
-            if not (parents := self.feeding(position)):
-                return None
-            position = parents[-1]
+        while not (matrix := self._own_matrix(position)) and (source := self._source(position)) is not None:
+            position = source
+        return matrix
 
     @cached_property
     def matrices(self) -> list[Parameter]:
@@ -234,6 +230,10 @@ class Structure:
         return [p for p in tables if p.trainable and not p.pretrained and p.name not in self.record.unfilled]
 
     @cached_property
+    def adapters(self) -> list[low_rank.Adapter]:
+        return list(low_rank.adapters(self.record.start.layers, self.parameters))
+
+    @cached_property
     def peers(self) -> dict[str, list[Parameter]]:
         """For each matrix, those of the same shape and role in every block, itself included."""
         groups = defaultdict(list)
@@ -243,8 +243,7 @@ class Structure:
 
     def is_pretrained(self, position: int) -> bool:
         """Loaded weights make this layer's output, so it need not look like a fresh one's."""
-        matrix = self.matrix_at(position) if self._any_pretrained else None
-        return matrix is not None and matrix.pretrained
+        return self._loaded_shares[position] > 0.5
 
     def place(self, parameter: Parameter) -> int:
         return parameter.use.layer or 0
@@ -264,8 +263,32 @@ class Structure:
         return found
 
     @cached_property
-    def _any_pretrained(self) -> bool:
-        return any(parameter.pretrained for parameter in self.parameters.values())
+    def _loaded_shares(self) -> list[float]:
+        """Of each output's power at the start. So an adapter that adds little leaves its layer a pretrained one."""
+        start, shares = self.record.start.layers, [0.0] * self.end
+        for position, layer in enumerate(self.layers if any(p.pretrained for p in self.parameters.values()) else ()):
+            if matrix := self._own_matrix(position):
+                shares[position] = float(matrix.pretrained)
+            elif parents := self.feeding(position):
+                size = math.hypot(*(start[parent].rms for parent in parents))
+                if layer.role == "sum" and 0 < size < math.inf:
+                    shares[position] = sum(shares[parent] * (start[parent].rms / size) ** 2 for parent in parents)
+                else:
+                    shares[position] = shares[parents[-1]]
+        return shares
+
+    def _own_matrix(self, position: int) -> Parameter | None:
+        for name in reversed(self.layers[position].parameters):
+            if name in self.parameters and self.parameters[name].use.job in ("matrix", "recurrent", "embedding"):
+                return self.parameters[name]
+        return None
+
+    def _source(self, position: int) -> int | None:
+        """The last parent that carries the input. A term that starts at zero, as an adapter does, sets no scale."""
+        parents = self.feeding(position)
+        if len(parents) > 1 and self.layers[position].role == "sum":
+            parents = [parent for parent in parents if self.record.start.layers[parent].rms != 0] or parents
+        return parents[-1] if parents else None
 
     def _adjusted(self, position: int) -> bool:
         children = self.children[position]

@@ -132,14 +132,6 @@ def test_a_missing_library_gets_its_install_line(cli, monkeypatch):
     assert "pip install timm" in cli("run", "timm:resnet18").stderr
 
 
-def test_an_adapter_that_is_no_no_op():
-    import peft
-
-    model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False))
-    assert rules_of(check(model)) == {"active-adapter"}
-    assert initcheck.fix(model, torch.randn(48, 64)).after.verdict == "pass"
-
-
 def test_weights_that_look_trained_are_not_redrawn():
     model = mlp(4, scale=0.3, width=128)
     for layer in model[:-1:2]:

@@ -226,3 +226,25 @@ def test_a_synchronized_batch_norm_is_a_norm_with_a_gradient():
         report = check(model, inputs).to_dict()
     assert_same_figures(report, expected)
     assert [f["rule"] for f in report["findings"]] == [f["rule"] for f in expected["findings"]]
+
+
+def test_a_term_added_to_the_loss_in_place_is_no_part_of_its_cross_entropy():
+    def with_penalty(scores, labels):
+        loss = F.cross_entropy(scores, labels)
+        loss += 20
+        return loss
+
+    report = check(mlp(), targets=torch.randint(10, (48,)), loss=with_penalty)
+    assert (report.verdict, report.to_dict()["loss"]["expected"]) == ("pass", None)
+
+
+def test_a_reentrant_checkpoint_may_return_a_leaf_that_it_made():
+    def forward(m, x):
+        def block(hidden):
+            positions = torch.zeros(64, requires_grad=True)
+            return m.body(hidden + positions), positions
+
+        return m.head(checkpoint(block, m.first(x), use_reentrant=True)[0])
+
+    model = Net(forward, first=nn.Linear(64, 64), body=nn.Linear(64, 64), head=nn.Linear(64, 10))
+    assert all(parameter["grad_norm"] > 0 for parameter in check(model).to_dict()["parameters"])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from initcheck.errors import InitcheckError, describe
-from initcheck.probe import filler, inspection, sharded
+from initcheck.probe import adapters, filler, inspection, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
 from initcheck.probe.leak import confirm_leak
@@ -41,6 +41,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
+    parameters = adapters.with_origins(anatomy, parameters, first.seen, build.loaded)
     unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(first, blank, left)
     look = partial(_look, anatomy, task)
     with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
@@ -61,7 +62,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         unregistered=first.unregistered,
         repeated={name: tuple(others) for name, others in anatomy.repeated.items()},
         bad_statistics=inspection.bad_statistics(anatomy),
-        adapters=inspection.adapter_changes(anatomy, first.seen),
+        balanced_adapters=adapters.balanced(anatomy),
         leak=leak,
     )
     if anatomy.distributed:  # one record for all, so that every rank reaches the same verdict

@@ -18,8 +18,11 @@ def is_marked_loaded(parameter: object) -> bool:
 
 def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) -> set[str]:
     """In a model that looks trained, all but the layers that look newly drawn."""
-    judged = [unevenness[p.name] for p in parameters if p.name in unevenness and p.size >= 4096]
-    if not (sum(value > _TRAINED for value in judged) > len(judged) / 2 or _norms_have_moved(parameters)):
+    judged = [p for p in parameters if p.name in unevenness and p.size >= 4096]
+    frozen = [p for p in judged if not p.trainable]
+    if sum(p.size for p in frozen) > sum(p.size for p in judged) / 2:  # new adapters would outnumber them
+        judged = frozen
+    if not (sum(unevenness[p.name] > _TRAINED for p in judged) > len(judged) / 2 or _norms_have_moved(parameters)):
         return set()
     uneven_roles = {role_of(name) for name, value in unevenness.items() if value >= _FRESH}
     fresh = set()
@@ -28,9 +31,14 @@ def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) 
         even = unevenness.get(parameter.name, math.inf) < _FRESH and role_of(parameter.name) not in uneven_roles
         untouched = parameter.constant and parameter.size > 1 and parameter.use.job != "unused"
         if untouched or (matrix and (parameter.kurtosis < _UNIFORM or (even and "#" not in role_of(parameter.name)))):
-            fresh.add(parameter.module)
-    fresh -= {p.module for p in parameters if unevenness.get(p.name, 0) > 2 * _TRAINED}
-    return {parameter.name for parameter in parameters if parameter.module not in fresh}
+            fresh.add(_part(parameter))
+    fresh -= {_part(p) for p in parameters if unevenness.get(p.name, 0) > 2 * _TRAINED}
+    return {parameter.name for parameter in parameters if _part(parameter) not in fresh}
+
+
+def _part(parameter: Parameter) -> tuple[str, bool]:
+    """What was drawn or loaded together. A layer may hold a frozen weight beside its new adapter."""
+    return parameter.module, parameter.trainable
 
 
 def _norms_have_moved(parameters: list[Parameter]) -> bool:

@@ -79,7 +79,9 @@ class Undo:
             if 0 not in storage.stride():  # an expanded tensor cannot be written, so it has not changed
                 storage.copy_(values)
         for leaf, grad, trainable, hooks in self._grads.values():
-            leaf.grad, leaf.requires_grad = grad, trainable
+            leaf.grad = grad
+            if leaf.is_leaf:  # one that a reentrant checkpoint returned is none now
+                leaf.requires_grad = trainable
             if hooks:
                 leaf._post_accumulate_grad_hooks.update(hooks)
 

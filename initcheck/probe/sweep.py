@@ -19,7 +19,7 @@ from initcheck.probe.half import quick_half_products
 from initcheck.probe.meter import Meter
 from initcheck.probe.state import running
 from initcheck.probe.task import Task
-from initcheck.probe.tensors import floats_in, tensors_in
+from initcheck.probe.tensors import address, floats_in, tensors_in
 from initcheck.probe.tokens import TokenGradients
 from initcheck.probe.tracer import Tracer
 from initcheck.record import Loss, Mixing, Pass, Use
@@ -72,12 +72,18 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     choosers = frozenset(tracer.choosers - tracer.detached)  # indices need no detach, so its values may count too
     seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, choosers, tokens.in_step())
     seen, loss = sharded.pooled(anatomy, seen, loss)
-    # One that no attribute holds was made inside forward, and is named by the module that used it.
-    holders = [anatomy.holder(tensor) or user or "forward" for tensor, user in tracer.strangers.values()]
-    unregistered = tuple(dict.fromkeys(holders))
     unseen = (name for name in seen.grad_norms if name not in tracer.touches and anatomy.parameters[name].ndim > 1)
     uses = dict.fromkeys(unseen, Use("hidden")) | tracer.uses
-    return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
+    return Sweep(seen, loss, uses, tracer.buffers_read, _unregistered(tracer), tracer.suspects)
+
+
+def _unregistered(tracer: Tracer) -> tuple[str, ...]:
+    """One that no attribute holds was made inside forward, and is named by the module that used it."""
+    anatomy, strangers = tracer.anatomy, tracer.strangers.values()
+    # A frozen weight in a new wrapper, as DoRA makes one, was never to train.
+    frozen = {address(p) for p in anatomy.parameters.values() if not p.requires_grad} if strangers else set()
+    lost = [(tensor, user) for tensor, user in strangers if not address(tensor) or address(tensor) not in frozen]
+    return tuple(dict.fromkeys(anatomy.holder(tensor) or user or "forward" for tensor, user in lost))
 
 
 def _up_to_nan(tracer: Tracer, error: InitcheckError) -> Sweep | None:

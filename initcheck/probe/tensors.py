@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
@@ -64,6 +65,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
             object.__setattr__(changed, field.name, map_tensors(change, getattr(value, field.name)))
         return changed
     return value
+
+
+def address(tensor: Tensor) -> int:
+    """Of its first value, or 0 where it has no memory of its own."""
+    return tensor.data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided else 0
 
 
 def is_plainly_saved(node: Any, name: str) -> bool:

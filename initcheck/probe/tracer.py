@@ -187,7 +187,8 @@ class Tracer(TorchFunctionMode):
             if op not in ops.RESHAPES and not source.parameters:
                 return
         elif op in ops.LOSSES:
-            self.losses.append((call, self.settle(call.operands[0][0], "output")))
+            kept = call if output.ndim else call._replace(output=output.detach().clone())  # `loss += ...` may follow
+            self.losses.append((kept, self.settle(call.operands[0][0], "output")))
             graph.tag(output, merged([self.tag_of(tensor) for tensor, _ in call.operands]))
             return
         elif op in ops.CHOICES:

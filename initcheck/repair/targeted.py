@@ -82,7 +82,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
             (p.name, _normal(p.std / (cause.value or 1))) for p in inside if p.use.job in ("embedding", "matrix")
         )
     elif cause.rule == "active-adapter":
-        yield from ((p.name, {"scheme": "zeros"}) for p in inside)
+        yield from ((p.name, {"scheme": "zeros"}) for p in (*named, *inside))
     elif cause.rule == "forget-gate":
         steps = max(layer.traits.steps for layer in model.layers if layer.traits.forget_bias is not None)
         lstms = [

@@ -49,6 +49,9 @@ def _stretches(model: Structure, path: Path) -> Iterator[list[tuple[int, float]]
         elif layer.damps and layer.std > 0 and model.layers[source].rms > 0:
             pooled *= min(1.0, layer.rms / model.layers[source].rms)
         elif layer.role in _COMPARED and position not in model.heads and layer.finite:
+            if stretch and model.is_pretrained(stretch[-1][0]) and not model.is_pretrained(position):
+                yield stretch  # new layers do not answer for the scales of trained ones
+                stretch = []
             stretch.append((position, layer.std / pooled))
     yield stretch
 

@@ -42,11 +42,11 @@ class Rule:
     explains: frozenset[str]
     # Seen in the loss or its gradients, so the cause may lie anywhere and not only upstream.
     anywhere: bool
-    # A field of the record that only an option fills. Without it the rule is no part of the check.
-    needs: str | None
+    # What only an option or some kinds of model give. Without it the rule is no part of the check.
+    needs: Callable[[Structure], object] | None
 
     def applies(self, model: Structure) -> bool:
-        return self.needs is None or bool(getattr(model.record, self.needs))
+        return self.needs is None or bool(self.needs(model))
 
     @property
     def manual(self) -> str:
@@ -66,7 +66,9 @@ class Rule:
         return self.sections["Why it matters"]
 
 
-def rule(*, explains: Iterable[str] = (), anywhere: bool = False, needs: str | None = None) -> Callable[[Check], Rule]:
+def rule(
+    *, explains: Iterable[str] = (), anywhere: bool = False, needs: Callable[[Structure], object] | None = None
+) -> Callable[[Check], Rule]:
     return lambda check: Rule(check.__name__.replace("_", "-"), check, frozenset(explains), anywhere, needs)
 
 

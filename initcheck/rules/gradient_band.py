@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from initcheck.record import Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Skipped, factor, needs_forward, needs_gradients, number, ratio, rule
 from initcheck.rules.gradients import gradient_along
@@ -23,7 +24,7 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Match the weights' scale to the activation, and give one role the same scheme in every block.
 
     ## When it is fine
-    A steady slope along a residual stream gets a note.
+    A steady slope along a residual stream gets a note. Pretrained blocks and their adapters are not compared.
     """
     needs_forward(model)
     needs_gradients(model)
@@ -53,7 +54,7 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
                 yield Hit("note", where, f"{message}; {excuse}", spread, limit)
     for group in {id(group): group for group in model.peers.values()}.values():
-        pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if not p.pretrained]
+        pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if not _in_pretrained_block(model, p)]
         pulls = [(p, pull) for p, pull in pulls if pull > 0 and model.place(p) not in model.on_main]
         for (_, before), (matrix, pull), (_, after) in zip(pulls, pulls[1:], pulls[2:], strict=False):
             compared = True
@@ -67,3 +68,11 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 yield Hit("warn", (matrix.name,), message, apart, limit, fix, model.place(matrix), "peers")
     if not compared:
         raise Skipped("no two comparable layers have a gradient")
+
+
+def _in_pretrained_block(model: Structure, matrix: Parameter) -> bool:
+    """An adapter's gradient is set by the layer that it is added to."""
+    position, layers = model.place(matrix), model.layers
+    while position != model.end and (layers[position].role != "sum" or layers[position].parameters):
+        position = model.onward[position]
+    return matrix.pretrained or (position != model.end and model.is_pretrained(position))

@@ -5,7 +5,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule(explains={"symmetry", *SYMPTOMS}, needs="ranks")
+@rule(explains={"symmetry", *SYMPTOMS}, needs=lambda model: model.record.ranks)
 def identical_shards(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Different ranks drew the same values for their shards of a weight.
 

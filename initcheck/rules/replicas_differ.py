@@ -6,7 +6,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule(needs="ranks")
+@rule(needs=lambda model: model.record.ranks)
 def replicas_differ(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Ranks hold different values for a weight that should be the same on all.
 

@@ -39,14 +39,13 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         zero_gate = matrix.rms == 0 and (opens or harmless)
         if (position in model.heads or zero_gate or (is_table and _gives_gains(model, position))) and not stuck:
             continue
+        name = called(matrix.name.removesuffix(".weight"))
         if is_table:
             message = f"{matrix.clones:.0%} of the rows of {matrix.name} repeat another, so those ids look alike"
         elif matrix.constant:
-            message = (
-                f"every weight of {called(matrix.module)} is {number(matrix.mean)}, so all its units compute the same"
-            )
+            message = f"every weight of {name} is {number(matrix.mean)}, so all its units compute the same"
         else:
-            message = f"{matrix.clones:.0%} of the units of {called(matrix.module)} are copies of another"
+            message = f"{matrix.clones:.0%} of the units of {name} are copies of another"
         fails = stuck or (matrix.clones > 0.9 and position in model.on_main and not is_table)
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         yield Hit("fail" if fails else "warn", (matrix.name,), message, matrix.clones, limits.symmetry, fix, position)

@@ -11,7 +11,7 @@ _LEAST_VECTOR_RMS = 0.25
 _DEAD_STEPS = 3
 
 
-@rule(anywhere=True, needs="steps")
+@rule(anywhere=True, needs=lambda model: model.record.steps)
 def unstable_steps(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """The first optimizer steps go wrong.
 

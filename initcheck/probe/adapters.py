@@ -1,0 +1,72 @@
+"""Whether a LoRA adapter is a fresh draw, which the signs for wide matrices cannot tell."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from torch import Tensor
+
+from initcheck import low_rank
+from initcheck.probe import samples
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.pretrained import is_marked_loaded
+from initcheck.probe.sharded import whole
+from initcheck.record import Parameter, Pass
+from initcheck.structure import role_of
+
+_UNITS, _RANKS = 1024, 16
+_EVIDENCE = 6.0  # standard errors
+_PLAIN = (True, False, "gaussian")  # peft's starts that only draw
+
+
+def balanced(anatomy: Anatomy) -> frozenset[str]:
+    """The second matrices that need not start at zero to leave the model as it was."""
+    return frozenset(name for name, _ in _with_a_method(anatomy))
+
+
+def with_origins(
+    anatomy: Anatomy, parameters: Mapping[str, Parameter], seen: Pass, loaded: frozenset[str]
+) -> dict[str, Parameter]:
+    """The parameters, with each adapter's marked as pretrained or not."""
+    found = dict(parameters)
+    adapters = [a for a in low_rank.adapters(seen.layers, parameters) if a.up.std > 0 and len(a.up.shape) > 1]
+    adapters = [a for a in adapters if not (a.up.name in loaded or is_marked_loaded(anatomy.parameters[a.up.name]))]
+    votes = defaultdict(list)
+    for adapter, corner in zip(adapters, samples.arrays([_corner(anatomy, a.up) for a in adapters]), strict=True):
+        votes[role_of(adapter.up.name)].append(not adapter.up.clones and _ranks_line_up(corner))
+    # PiSSA, OLoRA and their kin move a part of the base weight into the adapter.
+    cut_out = {name for name, method in _with_a_method(anatomy) if method != "orthogonal"}
+    for base, down, up, *_ in adapters:
+        signs = votes[role_of(up.name)]
+        kept = base.pretrained if up.name in cut_out else sum(signs) > len(signs) / 2
+        found[up.name] = up._replace(pretrained=kept)
+        found[down.name] = down._replace(pretrained=kept or down.pretrained)
+    return found
+
+
+def _corner(anatomy: Anatomy, up: Parameter) -> Tensor:
+    """As units by ranks. It is a copy, so that a gathered weight can go."""
+    return (
+        whole(anatomy.parameters[up.name].detach())
+        .movedim(min(up.use.unit_axis, 1), 0)
+        .flatten(1)[:_UNITS, :_RANKS]
+        .clone()
+    )
+
+
+def _ranks_line_up(up: np.ndarray) -> bool:
+    """Training from zero moves all columns along the same few gradients. Drawn columns are unrelated."""
+    with np.errstate(all="ignore"):
+        cosines = np.atleast_2d(np.corrcoef(up, rowvar=False))[np.triu_indices(up.shape[1], 1)]
+    pairs = len(cosines)
+    return bool(len(up) * (cosines**2).sum() > pairs + _EVIDENCE * math.sqrt(2 * pairs) + _EVIDENCE**2 / 2)
+
+
+def _with_a_method(anatomy: Anatomy) -> Iterator[tuple[str, str]]:
+    """The name of the second matrix, where peft was given a method that starts it."""
+    for key, config in getattr(anatomy.model, "peft_config", {}).items():
+        if (method := getattr(config, "init_lora_weights", True)) not in _PLAIN:
+            for name, module in anatomy.modules.items():
+                if "lora_B" in module._modules:
+                    yield f"{name}.lora_B.{key}.weight", str(method)

@@ -1,0 +1,144 @@
+"""Fine-tuning starts: new parts beside or after loaded weights."""
+
+import copy
+
+import numpy as np
+import peft
+import pytest
+import torch
+from models import Net, check, he, mlp, rules_of, same, snapshot
+from torch import nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+import initcheck
+from initcheck.probe.adapters import _ranks_line_up
+
+
+def loaded(model):
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    return model
+
+
+def sparse(depth=3):
+    """Its ReLUs are as quiet as a trained network's, and its rows as uneven."""
+    model = mlp(depth, width=128)
+    for layer in model[:-1:2]:
+        layer.weight.data *= 2 * torch.randn(128, 1).mul(0.4).exp()
+        layer.bias.data.normal_(-4, 0.1)
+    return model
+
+
+class Beside(nn.Linear):
+    """A frozen weight and its adapter in one module."""
+
+    def __init__(self, base, up_std):
+        super().__init__(base.in_features, base.out_features)
+        self.weight, self.bias = base.requires_grad_(False).parameters()
+        self.down = nn.Parameter(torch.randn(8, self.in_features) / self.in_features**0.5)
+        self.up = nn.Parameter(torch.randn(self.out_features, 8) * up_std)
+
+    def forward(self, x):
+        return super().forward(x) + x @ self.down.T @ self.up.T * 2
+
+
+def by_hand(model, up_std=0.0):
+    return nn.Sequential(
+        *(Beside(part, up_std) if isinstance(part, nn.Linear) else part for part in model[:-1]), model[-1]
+    )
+
+
+def by_peft(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["0", "2", "4"], **options))
+
+
+def on_128(model, **options):
+    return check(model, torch.randn(48, 128), **options)
+
+
+ADAPTED = {
+    "by hand": by_hand,
+    "lora": by_peft,
+    "dropout": lambda model: by_peft(model, lora_dropout=0.1),
+    "dora": lambda model: by_peft(model, use_dora=True),
+    "pissa": lambda model: by_peft(model, init_lora_weights="pissa", r=48),
+}
+
+
+@pytest.mark.parametrize("mark", [loaded, copy.deepcopy], ids=["known", "told by its looks"])
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_an_adapted_layer_is_still_pretrained(kind, mark):
+    report = on_128(ADAPTED[kind](mark(sparse())))
+    assert max(layer["zeros"] for layer in report.to_dict()["layers"] if layer["kind"] == "ReLU") > 0.8
+    assert report.verdict == "pass"
+
+
+@pytest.mark.parametrize("adapt", [by_hand, by_peft])
+def test_the_base_is_blamed_and_not_its_idle_adapter(adapt):
+    model = mlp(width=128)
+    model[2].bias.data -= 3
+    finding = next(finding for finding in on_128(adapt(model)).findings if finding.rule == "dead-relu")
+    assert finding.where[0].removesuffix(".base_layer").endswith("2")
+
+
+def test_an_adapter_that_is_no_no_op():
+    model = by_peft(mlp(), init_lora_weights=False)
+    assert rules_of(check(model)) == {"active-adapter"}
+    assert initcheck.fix(model, torch.randn(48, 64)).after.verdict == "pass"
+
+
+@pytest.mark.parametrize("mark", [loaded, copy.deepcopy], ids=["known", "told by its looks"])
+@pytest.mark.parametrize("up_std", [0.02, 30])
+def test_a_hand_written_adapter_that_is_no_no_op(up_std, mark):
+    model, inputs = by_hand(mark(sparse(1)), up_std), torch.randn(48, 128)
+    layer, base = model[0], F.linear(inputs, model[0].weight, model[0].bias)
+    cause = next(cause for cause in check(model, inputs).causes if cause.rule == "active-adapter")
+    assert cause.where == ("0.up",)
+    assert cause.value == pytest.approx(((layer(inputs) - base).norm() / base.norm()).item(), rel=1e-3)
+    initcheck.fix(model, inputs, loss="cross_entropy")
+    assert torch.equal(layer(inputs), base)
+    assert layer.down.any()
+
+
+@pytest.mark.parametrize("adapt", [by_hand, by_peft])
+def test_a_trained_adapter_is_neither_flagged_nor_reset(adapt):
+    model, inputs, labels = adapt(mlp(width=128)), torch.randn(48, 128), torch.randint(10, (48,))
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(5):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    model = copy.deepcopy(model)
+    before, result = snapshot(model), initcheck.fix(model, inputs, loss="cross_entropy")
+    assert min(adapter.change for adapter in result.before.structure.adapters) > 1e-3
+    assert "active-adapter" not in rules_of(result.before)
+    assert same(snapshot(model), before)
+
+
+@pytest.mark.parametrize("shape", [(16, 2), (64, 8), (1024, 16), (64, 1)])
+def test_drawn_adapters_do_not_look_trained(shape):
+    random = np.random.default_rng(0)
+    assert not any(_ranks_line_up(draw(size=shape)) for draw in (random.normal, random.uniform) for _ in range(300))
+
+
+@pytest.mark.parametrize(("frozen", "found"), [(True, set()), (False, {"unregistered-parameter"})])
+def test_a_weight_that_is_wrapped_anew_is_lost_only_if_it_was_to_train(frozen, found):
+    def forward(m, x):
+        return m.head(x @ nn.Parameter(m.first.weight.T))
+
+    model = Net(forward, first=he(nn.Linear(64, 64, bias=False)).requires_grad_(not frozen), head=nn.Linear(64, 10))
+    assert rules_of(check(model)) & {"unregistered-parameter"} == found
+
+
+def test_dora_on_transposed_weights():
+    model = nn.Sequential(loaded(Conv1D(64, 64)), nn.ReLU(), nn.Linear(64, 10))
+    config = peft.LoraConfig(target_modules=["0"], use_dora=True, fan_in_fan_out=True)
+    assert check(peft.get_peft_model(model, config)).verdict == "pass"
+
+
+def test_new_layers_do_not_answer_for_the_scales_of_loaded_ones():
+    body = mlp(4, scale=0.6)[:-1]
+    assert "activation-drift" in rules_of(check(nn.Sequential(body, mlp(1, scale=0.8))))
+    assert check(nn.Sequential(loaded(body), mlp(1, scale=0.8))).verdict == "pass"
+    assert "activation-drift" in rules_of(check(nn.Sequential(body, mlp(4, scale=0.6))))
