@@ -266,13 +266,18 @@ class Structure:
     def _loaded_shares(self) -> list[float]:
         """Of each output's power at the start. So an adapter that adds little leaves its layer a pretrained one."""
         start, shares = self.record.start.layers, [0.0] * self.end
-        for position, layer in enumerate(self.layers if any(p.pretrained for p in self.parameters.values()) else ()):
+        loaded = {name for name, parameter in self.parameters.items() if parameter.pretrained}
+        for position, layer in enumerate(self.layers if loaded else ()):
             if matrix := self._own_matrix(position):
                 shares[position] = float(matrix.pretrained)
+            elif layer.role == "norm" and not loaded.isdisjoint(layer.parameters):
+                shares[position] = 1.0  # its gain and shift set the scale, whatever comes in
             elif parents := self.feeding(position):
                 size = math.hypot(*(start[parent].rms for parent in parents))
                 if layer.role == "sum" and 0 < size < math.inf:
                     shares[position] = sum(shares[parent] * (start[parent].rms / size) ** 2 for parent in parents)
+                elif layer.role == "product":  # a new gate leaves the signs of the features as they were
+                    shares[position] = max(shares[parent] for parent in parents)
                 else:
                     shares[position] = shares[parents[-1]]
         return shares

@@ -119,7 +119,11 @@ def test_a_trained_adapter_is_neither_flagged_nor_reset(adapt):
 @pytest.mark.parametrize("shape", [(16, 2), (64, 8), (1024, 16), (64, 1)])
 def test_drawn_adapters_do_not_look_trained(shape):
     random = np.random.default_rng(0)
-    assert not any(_ranks_line_up(draw(size=shape)) for draw in (random.normal, random.uniform) for _ in range(300))
+    assert not any(
+        _ranks_line_up([draw(size=shape) for _ in range(n)])
+        for draw in (random.normal, random.uniform)
+        for n in (1, 40) * 50
+    )
 
 
 @pytest.mark.parametrize(("frozen", "found"), [(True, set()), (False, {"unregistered-parameter"})])
@@ -142,3 +146,63 @@ def test_new_layers_do_not_answer_for_the_scales_of_loaded_ones():
     assert "activation-drift" in rules_of(check(nn.Sequential(body, mlp(1, scale=0.8))))
     assert check(nn.Sequential(loaded(body), mlp(1, scale=0.8))).verdict == "pass"
     assert "activation-drift" in rules_of(check(nn.Sequential(body, mlp(4, scale=0.6))))
+
+
+def test_a_second_adapter_is_judged_too():
+    model = by_peft(mlp())
+    model.add_adapter("next", peft.LoraConfig(target_modules=["2"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "next"])
+    assert [cause.where for cause in check(model).causes] == [("base_model.model.2.lora_B.next",)]
+
+
+@pytest.mark.parametrize(
+    "config", [peft.LoraConfig(init_lora_weights="pissa"), peft.HRAConfig()], ids=["pissa", "reflections"]
+)
+def test_a_start_that_changes_nothing_is_left_alone_inside_another_module(config):
+    config.target_modules = ["0", "2"]
+    model = Net(lambda m, x: m.inner(x), inner=peft.get_peft_model(loaded(mlp()), config))
+    before = snapshot(model)
+    assert initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy").before.verdict == "pass"
+    assert same(snapshot(model), before)
+
+
+def test_an_adapter_too_thin_to_tell_is_flagged_and_kept():
+    model = by_peft(mlp(), r=1, init_lora_weights=False)
+    before, result = snapshot(model), initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy")
+    assert "active-adapter" in rules_of(result.before)
+    assert same(snapshot(model), before)
+
+
+def test_a_head_that_trained_with_the_adapters_is_kept():
+    model, inputs = by_hand(loaded(mlp(width=128, scale=0.4)[:-1]).append(nn.Linear(128, 3))), torch.randn(24, 128)
+    labels, optimizer = torch.arange(24) % 3, torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(40):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    with torch.no_grad():
+        model[-1].weight *= 15
+    before = snapshot(model)
+    report = initcheck.fix(model, inputs, labels, "cross_entropy").before
+    assert any(finding.message.endswith("already fits the labels") for finding in report.findings)
+    assert same(snapshot(model), before)
+
+
+def test_a_frozen_backbone_does_not_vouch_for_the_layers_after_it():
+    head = mlp(4, width=128)
+    for parameter in head.parameters():
+        nn.init.normal_(parameter, std=1e-3)
+    report = on_128(nn.Sequential(sparse(6)[:-1].requires_grad_(False), head))
+    assert (report.verdict, report.causes[0].where[0]) == ("fail", "1.0.weight")
+
+
+def test_a_new_gate_or_a_new_layer_before_a_loaded_norm_keeps_the_trained_sparsity():
+    def forward(m, x):
+        features = m.norm(m.first(x))
+        return m.head((features * m.gate(features).sigmoid()).relu())
+
+    norm = loaded(nn.BatchNorm1d(64))
+    nn.init.normal_(norm.bias, -1.2, 0.1)
+    model = Net(forward, first=nn.Linear(64, 64), norm=norm, gate=nn.Linear(64, 64), head=nn.Linear(64, 10))
+    assert "dead-relu" not in rules_of(check(model))
+    assert "dead-relu" in rules_of(check(copy.deepcopy(model)))

@@ -32,14 +32,14 @@ def with_origins(
     found = dict(parameters)
     adapters = [a for a in low_rank.adapters(seen.layers, parameters) if a.up.std > 0 and len(a.up.shape) > 1]
     adapters = [a for a in adapters if not (a.up.name in loaded or is_marked_loaded(anatomy.parameters[a.up.name]))]
-    votes = defaultdict(list)
+    corners: dict[str, list[np.ndarray]] = defaultdict(list)
     for adapter, corner in zip(adapters, samples.arrays([_corner(anatomy, a.up) for a in adapters]), strict=True):
-        votes[role_of(adapter.up.name)].append(not adapter.up.clones and _ranks_line_up(corner))
+        corners[role_of(adapter.up.name)] += [] if adapter.up.clones > 0.9 else [corner]
+    trained = {role for role, group in corners.items() if _ranks_line_up(group)}
     # PiSSA, OLoRA and their kin move a part of the base weight into the adapter.
     cut_out = {name for name, method in _with_a_method(anatomy) if method != "orthogonal"}
     for base, down, up, *_ in adapters:
-        signs = votes[role_of(up.name)]
-        kept = base.pretrained if up.name in cut_out else sum(signs) > len(signs) / 2
+        kept = base.pretrained if up.name in cut_out else role_of(up.name) in trained
         found[up.name] = up._replace(pretrained=kept)
         found[down.name] = down._replace(pretrained=kept or down.pretrained)
     return found
@@ -47,26 +47,25 @@ def with_origins(
 
 def _corner(anatomy: Anatomy, up: Parameter) -> Tensor:
     """As units by ranks. It is a copy, so that a gathered weight can go."""
-    return (
-        whole(anatomy.parameters[up.name].detach())
-        .movedim(min(up.use.unit_axis, 1), 0)
-        .flatten(1)[:_UNITS, :_RANKS]
-        .clone()
-    )
+    values = whole(anatomy.parameters[up.name].detach()).movedim(min(up.use.unit_axis, 1), 0)
+    return values.flatten(1)[:_UNITS, :_RANKS].clone()
 
 
-def _ranks_line_up(up: np.ndarray) -> bool:
+def _ranks_line_up(ups: list[np.ndarray]) -> bool:
     """Training from zero moves all columns along the same few gradients. Drawn columns are unrelated."""
-    with np.errstate(all="ignore"):
-        cosines = np.atleast_2d(np.corrcoef(up, rowvar=False))[np.triu_indices(up.shape[1], 1)]
-    pairs = len(cosines)
-    return bool(len(up) * (cosines**2).sum() > pairs + _EVIDENCE * math.sqrt(2 * pairs) + _EVIDENCE**2 / 2)
+    pairs = chi_square = 0
+    for up in ups:
+        with np.errstate(all="ignore"):
+            cosines = np.atleast_2d(np.corrcoef(up, rowvar=False))[np.triu_indices(up.shape[1], 1)]
+        pairs, chi_square = pairs + len(cosines), chi_square + (len(up) - 1) * (cosines**2).sum()
+    return bool(chi_square > pairs + _EVIDENCE * math.sqrt(2 * pairs) + _EVIDENCE**2 / 2)
 
 
 def _with_a_method(anatomy: Anatomy) -> Iterator[tuple[str, str]]:
     """The name of the second matrix, where peft was given a method that starts it."""
-    for key, config in getattr(anatomy.model, "peft_config", {}).items():
-        if (method := getattr(config, "init_lora_weights", True)) not in _PLAIN:
-            for name, module in anatomy.modules.items():
-                if "lora_B" in module._modules:
-                    yield f"{name}.lora_B.{key}.weight", str(method)
+    for prefix, holder in anatomy.modules.items():
+        configs = vars(holder).get("peft_config")  # a user's module may keep one config under that name
+        for key, config in configs.items() if isinstance(configs, dict) else ():
+            if (method := getattr(config, "init_lora_weights", True)) not in _PLAIN:
+                layers = (name for name, module in holder.named_modules(prefix=prefix) if "lora_B" in module._modules)
+                yield from ((f"{name}.lora_B.{key}.weight", str(method)) for name in layers)

@@ -26,6 +26,7 @@ _AMPLIFIES = 3.0  # standard errors
 _ROUNDING = 0.02  # of a layer's size: a smaller spread may be bfloat16's
 _SAMPLED = 128  # units, at most, that a spread comes from
 _PAIRS = 12
+_LEAST_RANK = 3  # of an adapter: with fewer columns, training may not show in them
 _Score = Callable[[Parameter], float | None]  # of a matrix with the one before it
 
 
@@ -39,17 +40,26 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
 
     stepped, modules = _stepped(model, tensors), {p.module for p in model.parameters.values()}
     fits = _fits_the_labels(model)
-    if any(p.pretrained for p in model.parameters.values()):  # the others are new, unless they have signs of their own
+    if any(a.up.pretrained and a.up.name not in model.record.balanced_adapters for a in model.adapters):
+        modules -= _new_at_the_end(model, lambda _: None, modules if fits else stepped)  # the rest trained with them
+    elif any(
+        p.pretrained for p in model.parameters.values()
+    ):  # the others are new, unless they have signs of their own
         pairs = [pair for pair in pairwise(model.matrices) if not all(p.pretrained for p in pair)]
-        modules = stepped | {p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair}
+        modules = (modules if fits else stepped) | {
+            p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair
+        }
     elif stepped or fits or _are_aligned(model, score):
         modules -= _new_at_the_end(model, score, modules if fits else stepped)
     elif _amplification(model) > _AMPLIFIES:  # too faint to tell one hidden layer from another
         hidden = {p.module for p in model.matrices if model.place(p) not in model.heads}
         modules -= _new_at_the_end(model, score, hidden)
     else:
-        return frozenset()
-    return frozenset(p.name for p in model.parameters.values() if p.std > 0 and p.module in modules)
+        modules = set()
+    unsure = {p.name for a in model.adapters if a.up.std > 0 and a.up.use.fan_in < _LEAST_RANK for p in (a.down, a.up)}
+    return frozenset(
+        p.name for p in model.parameters.values() if p.std > 0 and (p.module in modules or p.name in unsure)
+    )
 
 
 def _are_aligned(model: Structure, score: _Score) -> bool:

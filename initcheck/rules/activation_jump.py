@@ -7,6 +7,7 @@ from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward,
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
+_LUCK = 4.0  # nats over a batch, by which a fresh head may beat the best constant guess
 _USABLE = 0.2  # the signal after a norm whose epsilon damps it
 
 
@@ -25,8 +26,9 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
-    and sigmoid gates; a small head; a lookup; a first layer or a norm that brings its input to unit size; a rise
-    that ends below 0.1. These only warn: one drop on a residual stream, and the rise at a sum over positions.
+    and sigmoid gates; a small head, or one that fits the labels; a lookup; a first layer or a norm that brings
+    its input to unit size; a rise that ends below 0.1. These only warn: one drop on a residual stream, and the rise
+    at a sum over positions.
     """
     needs_forward(model)
     for path in model.main_paths:
@@ -65,6 +67,8 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "gates shrink it by design"
     if position in model.heads and (change < 1 or layer.role not in ("weight", "adjust")):
         return "a small head is fine" if change < 1 else "the loss judges the output's scale"
+    if position in model.heads and model.record.loss.lead * model.record.batch > _LUCK:
+        return "the head already fits the labels"
     if position in model.heads and before.has_unit_length and not _reads_its_weights_as_they_are(model, position):
         return "cosines need a scale, and the loss judges it"
     readers = [model.layers[child] for child in model.children[position] if child != model.end]

@@ -26,7 +26,8 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     A zero head, a zero end of a residual branch or of a flow's coupling, and LoRA's B get different gradients and
-    open at once. So do gains that are looked up, as by a conditional norm.
+    open at once. So do gains that are looked up, as by a conditional norm. Off the main path, some copies in a
+    parameter that is reworked before use are taken as meant, like the pairs of reflections that start as an identity.
     """
     cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
@@ -38,6 +39,8 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         harmless = not _is_a_dead_table(model, matrix) if is_table else remedy.ends_branch(model, matrix)
         zero_gate = matrix.rms == 0 and (opens or harmless)
         if (position in model.heads or zero_gate or (is_table and _gives_gains(model, position))) and not stuck:
+            continue
+        if not (matrix.use.direct or is_table or stuck or position in uniform or position in model.on_main):
             continue
         name = called(matrix.name.removesuffix(".weight"))
         if is_table:
