@@ -42,13 +42,10 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
     fits = _fits_the_labels(model)
     if any(a.up.pretrained and a.up.name not in model.record.balanced_adapters for a in model.adapters):
         modules -= _new_at_the_end(model, lambda _: None, modules if fits else stepped)  # the rest trained with them
-    elif any(
-        p.pretrained for p in model.parameters.values()
-    ):  # the others are new, unless they have signs of their own
-        pairs = [pair for pair in pairwise(model.matrices) if not all(p.pretrained for p in pair)]
-        modules = (modules if fits else stepped) | {
-            p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair
-        }
+    elif any(p.pretrained for p in model.parameters.values()):
+        if not fits:  # the others are new, unless they have signs of their own
+            pairs = [pair for pair in pairwise(model.matrices) if not all(p.pretrained for p in pair)]
+            modules = stepped | {p.module for pair in pairs if (score(pair[1]) or 0) > _ALIGNED for p in pair}
     elif stepped or fits or _are_aligned(model, score):
         modules -= _new_at_the_end(model, score, modules if fits else stepped)
     elif _amplification(model) > _AMPLIFIES:  # too faint to tell one hidden layer from another
@@ -56,10 +53,9 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
         modules -= _new_at_the_end(model, score, hidden)
     else:
         modules = set()
-    unsure = {p.name for a in model.adapters if a.up.std > 0 and a.up.use.fan_in < _LEAST_RANK for p in (a.down, a.up)}
-    return frozenset(
-        p.name for p in model.parameters.values() if p.std > 0 and (p.module in modules or p.name in unsure)
-    )
+    thin = [a for a in model.adapters if a.up.std > 0 and a.up.use.fan_in < _LEAST_RANK]
+    unsure = frozenset(p.name for a in thin for p in (a.down, a.up) if p.std > 0)
+    return unsure.union(p.name for p in model.parameters.values() if p.std > 0 and p.module in modules)
 
 
 def _are_aligned(model: Structure, score: _Score) -> bool:
