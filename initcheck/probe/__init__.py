@@ -13,6 +13,7 @@ from initcheck.probe import adapters, filler, inspection, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
 from initcheck.probe.leak import confirm_leak
+from initcheck.probe.pretrained import is_marked_loaded
 from initcheck.probe.state import seeded
 from initcheck.probe.sweep import Sweep, sweep
 from initcheck.probe.task import Task
@@ -40,8 +41,10 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         # Raw memory used as indices or as a mask crashes the pass: that is the finding.
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
-    parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, build.loaded)
-    parameters = adapters.with_origins(anatomy, parameters, first.seen, build.loaded)
+    loaded = build.loaded.union(name for name, tensor in anatomy.parameters.items() if is_marked_loaded(tensor))
+    methods = adapters.start_methods(anatomy)
+    parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, loaded)
+    parameters = adapters.with_origins(anatomy, parameters, first.seen, loaded, methods)
     unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(first, blank, left)
     look = partial(_look, anatomy, task)
     with gates_opened(anatomy, parameters, first.seen, look) as (opened, gates):
@@ -62,7 +65,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         unregistered=first.unregistered,
         repeated={name: tuple(others) for name, others in anatomy.repeated.items()},
         bad_statistics=inspection.bad_statistics(anatomy),
-        balanced_adapters=adapters.balanced(anatomy),
+        balanced_adapters=frozenset(methods),
         leak=leak,
     )
     if anatomy.distributed:  # one record for all, so that every rank reaches the same verdict

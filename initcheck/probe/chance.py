@@ -105,7 +105,7 @@ def _for_classes(loss: Loss, scores: Tensor, targets: Tensor, options: dict, tas
         if even < 5:
             return loss
         chi_square = ((counts - even) ** 2 / even).sum().item() * _independent_share(counted, counts, task.batch)
-        if chi_square < classes + _EVIDENCE * math.sqrt(2 * classes) + _EVIDENCE**2 / 2:
+        if chi_square < samples.chi_square_limit(classes, _EVIDENCE):
             return loss
         if counts.count_nonzero() < 2:  # sorted data, not a prior
             return loss

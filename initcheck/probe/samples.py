@@ -155,6 +155,11 @@ def _spread(values: np.ndarray, axis: int) -> np.ndarray:
     return np.sqrt(dots(differences, differences) / (2 * differences.shape[1]))
 
 
+def chi_square_limit(freedom: int, errors: float) -> float:
+    """That many standard errors above chance, with room for the long tail of few degrees of freedom."""
+    return freedom + errors * math.sqrt(2 * freedom) + errors**2 / 2
+
+
 def dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left[:, None] @ right[:, :, None]).ravel()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from initcheck import memory, progress
 from initcheck.probe import moments, samples
 from initcheck.probe.anatomy import Anatomy
-from initcheck.probe.pretrained import is_marked_loaded, looks_trained
+from initcheck.probe.pretrained import looks_trained
 from initcheck.probe.sharded import whole
 from initcheck.record import Parameter, Use
 
@@ -86,7 +86,7 @@ def describe_parameters(
             clones,
             grad_norms.get(name),
         )
-    marked = {name for name in found if name in loaded or is_marked_loaded(anatomy.parameters[name])}
+    marked = found.keys() & loaded
     unknown = [p for p in found.values() if p.name not in marked and math.isfinite(p.mean)]
     for name in marked | looks_trained(unknown, evidence):
         found[name] = found[name]._replace(pretrained=True)

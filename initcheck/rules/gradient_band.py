@@ -54,8 +54,8 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
                 yield Hit("note", where, f"{message}; {excuse}", spread, limit)
     for group in {id(group): group for group in model.peers.values()}.values():
-        pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if not _in_pretrained_block(model, p)]
-        pulls = [(p, pull) for p, pull in pulls if pull > 0 and model.place(p) not in model.on_main]
+        pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if _is_in_fresh_branch(model, p)]
+        pulls = [(p, pull) for p, pull in pulls if pull > 0]
         for (_, before), (matrix, pull), (_, after) in zip(pulls, pulls[1:], pulls[2:], strict=False):
             compared = True
             apart = max(pull / max(before, after), min(before, after) / pull)
@@ -70,9 +70,11 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         raise Skipped("no two comparable layers have a gradient")
 
 
-def _in_pretrained_block(model: Structure, matrix: Parameter) -> bool:
+def _is_in_fresh_branch(model: Structure, matrix: Parameter) -> bool:
     """An adapter's gradient is set by the layer that it is added to."""
     position, layers = model.place(matrix), model.layers
+    if matrix.pretrained or position in model.on_main:
+        return False
     while position != model.end and (layers[position].role != "sum" or layers[position].parameters):
         position = model.onward[position]
-    return matrix.pretrained or (position != model.end and model.is_pretrained(position))
+    return position == model.end or not model.is_pretrained(position)
