@@ -29,6 +29,7 @@ Role = Literal[
 Job = Literal["matrix", "recurrent", "embedding", "bias", "gain", "shift", "other", "hidden", "unused"]
 Mixing = Literal["attention", "recurrence", "axis", "pooling", "broadcast", "reshape"]
 MIXING: tuple[Role, ...] = ("weight", "recurrent", "attention")
+LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
 
 
 def called(name: str) -> str:

@@ -206,3 +206,43 @@ def test_a_new_gate_or_a_new_layer_before_a_loaded_norm_keeps_the_trained_sparsi
     model = Net(forward, first=nn.Linear(64, 64), norm=norm, gate=nn.Linear(64, 64), head=nn.Linear(64, 10))
     assert "dead-relu" not in rules_of(check(model))
     assert "dead-relu" in rules_of(check(copy.deepcopy(model)))
+
+
+def pretrained_in(report):
+    return {name for name, parameter in report.structure.parameters.items() if parameter.pretrained}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_backbone_is_told_from_new_layers_that_outnumber_it(frozen):
+    model = nn.Sequential(sparse(5)[:-1].requires_grad_(not frozen), nn.LayerNorm(128), mlp(12, width=128))
+    report = on_128(model)
+    assert pretrained_in(report) == {f"0.{name}" for name, _ in model[0].named_parameters()}
+    assert report.verdict == "pass"
+
+
+def test_a_learning_backbone_does_not_vouch_for_the_layers_after_it():
+    head = mlp(4, width=128)
+    for parameter in head.parameters():
+        nn.init.normal_(parameter, std=1e-3)
+    report = on_128(nn.Sequential(sparse(6)[:-1], head))
+    assert not any(name.startswith("1.") for name in pretrained_in(report))
+    assert (report.verdict, report.causes[0].where[0]) == ("fail", "1.0.weight")
+
+
+@pytest.mark.parametrize(("std", "new"), [(0.1, False), (1.0, True)])
+def test_a_head_with_few_rows_is_new_when_it_is_far_too_large(std, new):
+    model = nn.Sequential(sparse(6)[:-1], nn.Linear(128, 5))
+    nn.init.normal_(model[1].weight, std=std)
+    assert ("1.weight" not in pretrained_in(on_128(model))) == new
+
+
+@pytest.mark.parametrize("new_first", [False, True])
+@pytest.mark.parametrize("new_is_weak", [False, True])
+def test_the_gradient_is_followed_through_new_and_loaded_layers_apart(new_first, new_is_weak):
+    weak, sound = mlp(8, width=128)[:-1], mlp(2, width=128)[:-1]
+    for layer in weak[::2]:
+        layer.reset_parameters()
+    new, old = (weak, loaded(sound)) if new_is_weak else (sound, loaded(weak))
+    report = on_128(nn.Sequential(*((new, old) if new_first else (old, new)), nn.Linear(128, 10)))
+    severities = [finding.severity for finding in report.findings if finding.rule == "gradient-flow"]
+    assert severities == ["fail" if new_is_weak else "note"]

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
 
-from initcheck.record import Parameter
+from initcheck.record import LARGEST_GAIN, Parameter
 from initcheck.structure import role_of
 
 _FRESH, _TRAINED = 1.25, 1.7  # unevenness of the rows' lengths, where independent draws give 1
+_FEWEST = 4  # matrices in a module, for it to be judged by itself
 _EVIDENCE = 6.0  # standard errors
+_HEAVY = 1.0  # a kurtosis that no draw reaches
 _UNIFORM = -0.9  # a kurtosis that training never leaves
 
 
@@ -20,47 +22,75 @@ def is_marked_loaded(parameter: object) -> bool:
 
 
 def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) -> set[str]:
-    """In a model that looks trained, all but the layers that look newly drawn."""
+    """The modules that show training, less the layers in them that look newly drawn."""
+    marked = [p for p in parameters if unevenness.get(p.name, 0) > _TRAINED or _is_varied_gain(p)]
+    if not marked:
+        return set()
     learning = [p for p in parameters if p.grad_norm is not None]
     fixed = [p for p in parameters if p.grad_norm is None]
-    in_all = _show_training(parameters, unevenness)
+    shown = [module for module in _modules(parameters, unevenness) if _show_training(module, unevenness)]
     # New adapters may outnumber the matrices that they adapt.
-    if not (in_all or _show_training([p for p in fixed if p.use.job == "matrix"], unevenness)):
+    if _show_training([p for p in fixed if p.use.job == "matrix"], unevenness):
+        unfrozen = _apart_from(fixed, learning)
+        shown.append([p for p in parameters if p.name not in unfrozen])
+    if not shown:
         return set()
-    apart = _apart_from(fixed, learning)
-    if not in_all:
-        parameters = [p for p in parameters if p.name not in apart]
-    uneven_roles = {role_of(name) for name, value in unevenness.items() if value >= _FRESH}
-    # Blocks of a trained model may have even rows.
-    even = {name for name in unevenness if "#" not in role_of(name) and role_of(name) not in uneven_roles}
-    if not _show_training(learning, unevenness):
-        even |= _in_even_roles(apart, unevenness)
-    fresh = set()
+
+    # Heavy tails hide uneven rows, and tell as much.
+    oddness = dict(unevenness) | {p.name: math.inf for p in parameters if p.name in unevenness and p.kurtosis > _HEAVY}
+    # Brief training moves the norms, and leaves every matrix looking drawn.
+    brief = _show_training(learning, unevenness) and not any(_are_mostly_uneven(module, oddness) for module in shown)
+    new = _newly_drawn(parameters, oddness, set() if brief else _apart_from(fixed + marked, parameters))
+    # A backbone that was unpacked leaves its stem outside those modules.
+    loose = [p for p in parameters if _is_varied_gain(p) or oddness.get(p.name, 0) > 2 * _TRAINED]
+    trained = {_part(p) for group in (*shown, loose) for p in group} - set(map(_part, new))
+    trained |= {_part(p) for p in marked if unevenness.get(p.name, 0) > 2 * _TRAINED}
+    return {p.name for p in parameters if _part(p) in trained}
+
+
+def _modules(parameters: list[Parameter], unevenness: Mapping[str, float]) -> list[list[Parameter]]:
+    """The whole model, and each module with enough matrices to tell by: new layers may outnumber a backbone."""
+    within = defaultdict(list)
     for parameter in parameters:
-        matrix = parameter.use.job in ("matrix", "recurrent")
-        untouched = parameter.constant and parameter.size > 1 and parameter.use.job != "unused"
-        if untouched or (matrix and (parameter.kurtosis < _UNIFORM or parameter.name in even)):
-            fresh.add(_part(parameter))
-    fresh -= {_part(p) for p in parameters if unevenness.get(p.name, 0) > 2 * _TRAINED}
-    return {parameter.name for parameter in parameters if _part(parameter) not in fresh}
+        for dot in re.finditer(r"\.", parameter.name):
+            within[parameter.name[: dot.start()]].append(parameter)
+    return [parameters, *(module for module in within.values() if len(_judged(module, unevenness)) >= _FEWEST)]
 
 
-def _apart_from(fixed: list[Parameter], learning: list[Parameter]) -> set[str]:
-    """A frozen part speaks only for its own blocks and roles. Numbers alone name no role."""
-    known = {_block(p.name) for p in fixed} | {role_of(p.name) for p in fixed if re.search("[a-zA-Z]", p.module)}
-    return {p.name for p in learning if known.isdisjoint((role_of(p.name), _block(p.name)))}
+def _apart_from(trained: list[Parameter], others: list[Parameter]) -> set[str]:
+    """A trained part speaks only for its own blocks and roles. Numbers alone name no role."""
+    known = {_block(p.name) for p in trained} | {role_of(p.name) for p in trained if re.search("[a-zA-Z]", p.module)}
+    return {p.name for p in others if known.isdisjoint((role_of(p.name), _block(p.name)))}
 
 
-def _in_even_roles(among: set[str], unevenness: Mapping[str, float]) -> set[str]:
+def _newly_drawn(parameters: list[Parameter], oddness: Mapping[str, float], apart: set[str]) -> list[Parameter]:
+    """Blocks of a trained model may have even rows, so those of a numbered matrix count only if it lies `apart`."""
+    matrices = [p for p in parameters if p.use.job in ("matrix", "recurrent")]
+    alone = [p for p in matrices if p.name in apart or "#" not in role_of(p.name)]
     roles = defaultdict(list)
-    for name in among & unevenness.keys():
-        roles[role_of(name)].append(name)
-    return {name for names in roles.values() if median(unevenness[n] for n in names) < _FRESH for name in names}
+    for matrix in alone:
+        if matrix.name in oddness:
+            roles[role_of(matrix.name)].append(oddness[matrix.name])
+    even = {role for role, values in roles.items() if median(values) < _FRESH}
+    return [
+        *(p for p in parameters if p.constant and p.size > 1 and p.use.job != "unused"),
+        *(p for p in matrices if p.kurtosis < _UNIFORM),
+        *(p for p in alone if role_of(p.name) in even and oddness.get(p.name, 0) <= _TRAINED),
+        *(p for p in alone if p.name not in oddness and p.gain > LARGEST_GAIN),  # too few rows to tell by
+    ]
 
 
 def _show_training(parameters: list[Parameter], unevenness: Mapping[str, float]) -> bool:
-    judged = [unevenness[p.name] for p in parameters if p.name in unevenness and p.size >= 4096]
-    return sum(value > _TRAINED for value in judged) > len(judged) / 2 or _norms_have_moved(parameters)
+    return _are_mostly_uneven(parameters, unevenness) or _norms_have_moved(parameters)
+
+
+def _judged(parameters: list[Parameter], unevenness: Mapping[str, float]) -> list[float]:
+    return [unevenness[p.name] for p in parameters if p.name in unevenness and p.size >= 4096]
+
+
+def _are_mostly_uneven(parameters: list[Parameter], unevenness: Mapping[str, float]) -> bool:
+    judged = _judged(parameters, unevenness)
+    return sum(value > _TRAINED for value in judged) > len(judged) / 2
 
 
 def _block(name: str) -> str:
@@ -71,6 +101,10 @@ def _block(name: str) -> str:
 def _part(parameter: Parameter) -> tuple[str, bool]:
     """What was drawn or loaded together. A layer may hold a frozen weight beside its new adapter."""
     return parameter.module, parameter.trainable
+
+
+def _is_varied_gain(parameter: Parameter) -> bool:
+    return parameter.use.job == "gain" and parameter.size > 1 and parameter.std > 0
 
 
 def _norms_have_moved(parameters: list[Parameter]) -> bool:

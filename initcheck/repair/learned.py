@@ -13,8 +13,7 @@ from torch import Tensor
 
 from initcheck.probe.alignment import alignment
 from initcheck.probe.sharded import whole
-from initcheck.record import Parameter
-from initcheck.rules.weight_scale import LARGEST_GAIN
+from initcheck.record import LARGEST_GAIN, Parameter
 from initcheck.structure import Structure
 
 _NATS = 10  # over a batch: more than luck with single labels gives

@@ -4,9 +4,9 @@ from functools import partial
 from initcheck.record import Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Skipped, factor, needs_forward, needs_gradients, number, ratio, rule
-from initcheck.rules.gradients import gradient_along
+from initcheck.rules.gradients import gradient_stretches
 from initcheck.settings import Thresholds
-from initcheck.structure import Structure
+from initcheck.structure import Path, Structure
 
 
 @rule(anywhere=True)
@@ -30,29 +30,10 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     needs_gradients(model)
     limit, compared = limits.gradient_band, False
     for path in model.main_paths:
-        along = gradient_along(model, path)
-        if len(along) < 2:
-            continue
-        compared = True
-        (low, least), (high, most) = (min(along, key=lambda pair: pair[1]), max(along, key=lambda pair: pair[1]))
-        if (spread := ratio(most, least)) > limit:
-            message = (
-                f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
-            )
-            where = (model.blame(low), model.blame(high))
-            if path.plain and not model.is_pretrained(low):
-                yield Hit(
-                    "warn",
-                    where,
-                    message,
-                    spread,
-                    limit,
-                    partial(remedy.mend_depth, model, sorted((low, high))),
-                    min(low, high),
-                )
-            else:
-                excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
-                yield Hit("note", where, f"{message}; {excuse}", spread, limit)
+        for along in gradient_stretches(model, path):
+            compared = True
+            if hit := _along(model, path, along, limit):
+                yield hit
     for group in {id(group): group for group in model.peers.values()}.values():
         pulls = [(p, model.seen.grad_norms.get(p.name, 0) * p.rms) for p in group if _is_in_fresh_branch(model, p)]
         pulls = [(p, pull) for p, pull in pulls if pull > 0]
@@ -68,6 +49,19 @@ def gradient_band(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 yield Hit("warn", (matrix.name,), message, apart, limit, fix, model.place(matrix), "peers")
     if not compared:
         raise Skipped("no two comparable layers have a gradient")
+
+
+def _along(model: Structure, path: Path, along: list[tuple[int, float]], limit: float) -> Hit | None:
+    (low, least), (high, most) = (min(along, key=lambda pair: pair[1]), max(along, key=lambda pair: pair[1]))
+    if not (spread := ratio(most, least)) > limit:
+        return None
+    message = f"the gradient at {model.layers[high].label} is {number(spread)}x that at {model.layers[low].label}"
+    where = (model.blame(low), model.blame(high))
+    if path.plain and not model.is_pretrained(low):
+        fix = partial(remedy.mend_depth, model, sorted((low, high)))
+        return Hit("warn", where, message, spread, limit, fix, min(low, high))
+    excuse = "the weights are pretrained" if path.plain else "a slope is usual along a residual stream"
+    return Hit("note", where, f"{message}; {excuse}", spread, limit)
 
 
 def _is_in_fresh_branch(model: Structure, matrix: Parameter) -> bool:

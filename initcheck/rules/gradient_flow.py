@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, factor, needs_forward, needs_gradients, ratio, rule, times
-from initcheck.rules.gradients import gradient_along
+from initcheck.rules.gradients import gradient_stretches
 from initcheck.settings import Thresholds
 from initcheck.structure import Path, Structure
 
@@ -30,45 +30,41 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Growth across residual blocks with BatchNorm is survivable, and only warns. So does up to
     1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers. And
     so does as much on a path that reaches the loss only through gates, as patches do a class token.
+    Pretrained layers get a note, and the new layers before or after them are judged by themselves.
     """
     needs_forward(model)
     needs_gradients(model)
     measured = False
     for path in model.paths:
-        along = gradient_along(model, path)
-        measured |= len(along) > 1
-        if (
-            len(along) < (2 if path.main else _DEEP_BRANCH)
-            or not factor(change := ratio(along[0][1], along[-1][1])) > limits.gradient_flow
-        ):
-            continue
-        positions = [position for position, _ in along]
-        first, last = model.layers[positions[0]], model.layers[positions[-1]]
-        message = f"the gradient {times(change, 'grows', 'shrinks')} on its way back from {last.label} to {first.label}"
-        severity: Severity = "fail" if path.main else "warn"
-        fix = remedy.mend_depth(model, positions)
-        batch_norms = [p for p in range(positions[0], positions[-1]) if model.layers[p].traits.over_batch]
-        if model.is_pretrained(positions[0]):
-            severity, message, fix = "note", f"{message}; the weights are pretrained", ""
-        elif change > 1 and batch_norms and not path.plain:
-            severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
-            if gains := remedy.last_batch_norms(model):
-                fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
-        elif _is_convolutional(model, batch_norms) and 1 < change < _LEEWAY * limits.gradient_flow:
-            severity, message = "warn", f"{message}, as BatchNorm makes it do"
-        elif _starts_closed(model, path, positions) and factor(change) < _LEEWAY * limits.gradient_flow:
-            severity, message = "warn", f"{message}, on a path that starts closed"
-        yield Hit(
-            severity,
-            tuple(map(model.blame, positions)),
-            message,
-            factor(change),
-            limits.gradient_flow,
-            fix,
-            positions[0],
-        )
+        for along in gradient_stretches(model, path):
+            measured = True
+            if hit := _along(model, path, along, limits.gradient_flow):
+                yield hit
     if not measured:
         raise Skipped("no path has two hidden layers with a gradient")
+
+
+def _along(model: Structure, path: Path, along: list[tuple[int, float]], limit: float) -> Hit | None:
+    change = ratio(along[0][1], along[-1][1])
+    if (not path.main and len(along) < _DEEP_BRANCH) or not factor(change) > limit:
+        return None
+    positions = [position for position, _ in along]
+    first, last = model.layers[positions[0]], model.layers[positions[-1]]
+    message = f"the gradient {times(change, 'grows', 'shrinks')} on its way back from {last.label} to {first.label}"
+    severity: Severity = "fail" if path.main else "warn"
+    fix = remedy.mend_depth(model, positions)
+    batch_norms = [p for p in range(positions[0], positions[-1]) if model.layers[p].traits.over_batch]
+    if model.is_pretrained(positions[0]):
+        severity, message, fix = "note", f"{message}; the weights are pretrained", ""
+    elif change > 1 and batch_norms and not path.plain:
+        severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
+        if gains := remedy.last_batch_norms(model):
+            fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"
+    elif _is_convolutional(model, batch_norms) and 1 < change < _LEEWAY * limit:
+        severity, message = "warn", f"{message}, as BatchNorm makes it do"
+    elif _starts_closed(model, path, positions) and factor(change) < _LEEWAY * limit:
+        severity, message = "warn", f"{message}, on a path that starts closed"
+    return Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limit, fix, positions[0])
 
 
 def _starts_closed(model: Structure, path: Path, positions: list[int]) -> bool:

@@ -1,11 +1,17 @@
 """The gradient along a path, in a form that can be compared from layer to layer."""
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from initcheck.structure import Path, Structure
 
 
-def gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
+def gradient_stretches(model: Structure, path: Path) -> list[list[tuple[int, float]]]:
+    """Runs of layers to compare. New layers and pretrained ones do not answer for each other."""
+    runs = (list(run) for _, run in groupby(_gradient_along(model, path), lambda pair: model.is_pretrained(pair[0])))
+    return [run for run in runs if len(run) > 1]
+
+
+def _gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
     """Hidden layers and the norms of their outputs' gradients, less what pooling and gates take by design.
 
     Where a norm removes a layer's scale it divides the gradient by that scale, so the two are multiplied.

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from initcheck.record import Parameter
+from initcheck.record import LARGEST_GAIN, Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure, role_of
 
-LARGEST_GAIN = 5.0  # the largest in use is 4.2, for deep sigmoid stacks
 _SMALLEST_GAIN = 0.03
 _AMONG_PEERS = 6.0
 _MANY = 6
