@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from models import CONFIGS, Net, check, edited, mlp, resnet, same, snapshot
+from models import CONFIGS, Net, check, edited, encoder, mlp, resnet, same, snapshot
 from test_rules import FAULTS, lora, tied
 from torch import nn
 from torch.nn import functional as F
@@ -253,3 +253,24 @@ def test_zeros_that_can_never_move_are_repaired(build):
     recipe = initcheck.fix(model, inputs, loss="cross_entropy")
     assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "pass")
     assert [bool(model.get_parameter(name).any()) for name in redrawn + kept] == [True] + [False] * len(kept)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("lookup", [True, False])
+def test_attention_that_a_large_input_saturates_is_mended_at_the_input(lookup, fused):
+    def attend(m, x):
+        return m.out(F.scaled_dot_product_attention(m.q(x), m.k(x), m.v(x))) + x
+
+    by_hand = Net(attend, **{name: nn.Linear(64, 64) for name in ("q", "k", "v", "out")})
+    model = Net(
+        lambda m, x: m.head(m.norm(m.block(m.first(x) * 16))),
+        first=nn.Embedding(100, 64) if lookup else nn.Linear(8, 64),
+        block=encoder(1, norm_first=False)[0] if fused else by_hand,
+        norm=nn.LayerNorm(64),
+        head=nn.Linear(64, 10),
+    )
+    recipe = fix(model, torch.randint(100, (12, 40)) if lookup else torch.randn(12, 40, 8))
+    finding = next(f for f in recipe.before.findings if f.rule == "attention-saturated")
+    assert (finding.where[0], "'first.weight'" in finding.fix) == ("first", True)
+    assert "attention-saturated" not in [f.rule for f in recipe.after.findings]
+    assert recipe.after.verdict != "fail"

@@ -81,6 +81,8 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         yield from (
             (p.name, _normal(p.std / (cause.value or 1))) for p in inside if p.use.job in ("embedding", "matrix")
         )
+    elif cause.rule == "attention-saturated":  # matrices get the conventional scheme with all the others
+        yield from ((p.name, usual_rule(model, p)) for p in inside if p.use.job == "embedding")
     elif cause.rule == "active-adapter":
         yield from ((p.name, {"scheme": "zeros"}) for p in (*named, *inside))
     elif cause.rule == "forget-gate":

@@ -36,5 +36,5 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity: Severity = (
                 "note" if model.normalized_at_once(position) and model.scale_is_removed(position) else "warn"
             )
-            fix = f"x = (x - {given.mean:.3g}) / {given.std or 1:.3g}"
+            fix = f"x = (x {'+' if given.mean < 0 else '-'} {abs(given.mean):.3g}) / {given.std or 1:.3g}"
             yield Hit(severity, (model.blame(position),), message, given.rms, _LARGEST if too_large else _SMALLEST, fix)

@@ -12,6 +12,7 @@ from initcheck.structure import Structure
 RELU_LIKE = ("relu", "relu6", "leaky_relu", "prelu", "rrelu")
 SMOOTH = ("gelu", "silu", "mish", "hardswish")
 _ENOUGH_PEERS = 50
+_LARGE_MULTIPLIER = 2.0
 
 
 def activation_of(model: Structure, parameter: Parameter) -> tuple[str, float]:
@@ -27,8 +28,12 @@ def activation_of(model: Structure, parameter: Parameter) -> tuple[str, float]:
 def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any], str]:
     """An `init:` rule for a matrix or embedding, and the reason."""
     position, job = model.place(parameter), parameter.use.job
+    multiplier = _multiplier(model, position)
+    shrunk, reason = float(f"{1 / multiplier:.3g}"), f"multiplied by {multiplier:.3g}"
     if job == "embedding":
         tied = any(table.aliases for table in (parameter, *model.fresh_tables))  # tables that are added must match
+        if multiplier > 1 and not tied:
+            return {"scheme": "normal", "std": shrunk}, reason
         return {"scheme": "normal", "std": 0.02} if tied else {"scheme": "embedding"}, "embedding"
     if job == "recurrent":
         return {"scheme": "orthogonal"}, "recurrent"
@@ -39,9 +44,20 @@ def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any]
     if model.layers[position].role != "weight":
         return {"scheme": "xavier"}, model.layers[position].role
     name, slope = activation_of(model, parameter)
+    if name == "linear" and multiplier > 1:
+        return {"scheme": "lecun", "gain": shrunk}, reason
     if name in SMOOTH and position in model.on_main:
         return advice.ACTIVATIONS["relu"].rule, f"before {name}, in a plain stack"
     return advice.for_activation(name, slope).rule, "no activation after it" if name == "linear" else f"before {name}"
+
+
+def _multiplier(model: Structure, position: int) -> float:
+    """A large constant that scales this layer's output, as sqrt(width) does a Transformer's input. Or else 1."""
+    layer, after = model.layers[position], model.layers[next(model.following(position), position)]
+    scaled = (
+        after.role == "adjust" and not after.parameters and 0 < _LARGE_MULTIPLIER * layer.rms < after.rms < math.inf
+    )
+    return after.rms / layer.rms if scaled else 1.0
 
 
 def ends_branch(model: Structure, parameter: Parameter) -> bool:
