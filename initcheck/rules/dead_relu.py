@@ -17,7 +17,8 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     The share of zeros (`dead_relu`); a sound start has about half. In a layer so narrow that chance
-    could explain the share, it warns, unless nearly nothing is left on the main path.
+    could explain the share, it warns, unless nearly nothing is left on the main path. It also
+    warns after a batch norm whose output is centred.
 
     ## Why it matters
     A unit that is off passes no gradient, so it stays off.
@@ -37,7 +38,8 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if zeros <= limits.dead_relu or model.is_pretrained(position):
             continue
         # Values that were zero already, as padding is, are not the ReLU's doing.
-        already = min((model.layers[parent].profile.zeros for parent in layer.parents), default=0)
+        given = [model.layers[parent] for parent in layer.parents]
+        already = min((parent.profile.zeros for parent in given), default=0)
         if layer.bent and zeros < _ALL:  # top-k or a mask may have set them
             continue
         if already < 1 and (zeros - already) / (1 - already) <= limits.dead_relu:
@@ -55,6 +57,14 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             else partial(remedy.mend_layer, model, position)
         )
         where = (model.blame(position), *([layer.name] if layer.name == layer.module else []))
+        # Each unit has mean 0 after a batch norm with no shift, so only a skewed input is to blame.
+        skewed = not layer.bent and any(p.traits.over_batch and abs(p.mean) < p.std / 10 for p in given)
         yield Hit(
-            "warn" if by_chance and zeros < _ALL else "fail", where, message, zeros, limits.dead_relu, fix, position
+            "warn" if (by_chance or skewed) and zeros < _ALL else "fail",
+            where,
+            message,
+            zeros,
+            limits.dead_relu,
+            fix,
+            position,
         )

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import pairwise
 
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, factor, needs_forward, needs_gradients, ratio, rule, times
@@ -29,7 +30,7 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## When it is fine
     Growth across residual blocks with BatchNorm is survivable, and only warns. So does up to
     1,000x in a plain stack of convolutions with BatchNorm: such networks train at 30 layers. And
-    so does as much on a path that reaches the loss only through gates, as patches do a class token.
+    so does as much on a path that reaches the loss only through gates or through a class token.
     Pretrained layers get a note, and the new layers before or after them are judged by themselves.
     """
     needs_forward(model)
@@ -64,6 +65,8 @@ def _along(model: Structure, path: Path, along: list[tuple[int, float]], limit: 
         severity, message = "warn", f"{message}, as BatchNorm makes it do"
     elif _starts_closed(model, path, positions) and factor(change) < _LEEWAY * limit:
         severity, message = "warn", f"{message}, on a path that starts closed"
+    elif _gains_tokens(model, positions) and change < 1 and factor(change) < _LEEWAY * limit:
+        severity, message = "warn", f"{message}, from a class token to the others"
     return Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limit, fix, positions[0])
 
 
@@ -74,6 +77,16 @@ def _starts_closed(model: Structure, path: Path, positions: list[int]) -> bool:
         for seen in (model.record.start, model.seen)
     )
     return model.onward[path.layers[-1]] in model.nudged or at_start < opened / _LEEWAY
+
+
+def _gains_tokens(model: Structure, positions: list[int]) -> bool:
+    """A token that joins the sequence may keep most of the gradient, and attention spreads the rest over all."""
+    layers = (model.layers[position] for position in positions)
+    shapes = (layer.shape for layer in layers if layer.shape[-1:] == (layer.units,))
+    return any(
+        len(before) == 3 and after[::2] == before[::2] and before[1] < after[1] < 2 * before[1]
+        for before, after in pairwise(shapes)
+    )
 
 
 def _is_convolutional(model: Structure, batch_norms: list[int]) -> bool:
