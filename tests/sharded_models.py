@@ -64,6 +64,8 @@ class Writing(nn.Module):
     def forward(self, x):
         masked, middle, head, token = self.parts
         head.weight.data = F.normalize(head.weight.data)
+        if x.is_cuda:  # the writes are still waiting when the next block is gathered
+            torch.cuda._sleep(10**8)
         middle.weight.data[:3].mul_(0.5)
         middle.bias.data *= 2
         return head(middle(masked(x + token.weight.expand_as(x)).tanh()).tanh()) + 0.01 * head.weight.abs().sum()

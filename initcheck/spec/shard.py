@@ -72,7 +72,9 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
         elif isinstance(module, nn.RNNBase):  # cuDNN would move the weights to memory that FSDP never fills again
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
     with gathered.adapted(layer, fit):
-        fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
+        unit = fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=replicated)
+    if device.type != "cpu":  # or FSDP reads the shards on a stream of its own, ahead of what `forward` writes to them
+        unit._set_unshard_async_op(True)
 
 
 def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
