@@ -1,6 +1,6 @@
 """`initcheck run` under torchrun: one report for each spec, and one exit code on every rank.
 
-A rank that fails leaves the others waiting in a collective. So each check runs in a thread, while the
+A rank that fails leaves the others waiting in a collective. So the checks run in a thread, while the
 main thread of rank 0 watches the rendezvous store for an error from any rank, and says what comes next.
 """
 
@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import NoReturn
 
 import torch
@@ -53,6 +54,8 @@ class _Ranks:
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
         self.session, self.checks = replace(session, device=device, sharded=True, shows_progress=not self.rank), checks
         self.latest: Report | None = None
+        self._turns: SimpleQueue[tuple[int, str]] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
 
     def lead(self, targets: Sequence[str]) -> Iterator[Report]:
         stdout, stopped_by = sys.stdout, None
@@ -61,7 +64,7 @@ class _Ranks:
                 yield Report(target, error=f"not checked, since {stopped_by} left the ranks out of step")
                 continue
             self.store.set(f"go {turn}", "")
-            self._start(turn, target)
+            self._turns.put((turn, target))
             error, in_step = self._outcome(turn, _GRACE if turn + 1 < len(targets) else 0)
             sys.stdout = stdout  # the worker may be stuck with it redirected
             stopped_by = None if in_step else target
@@ -72,7 +75,7 @@ class _Ranks:
             self._await(f"go {turn}", "code")
             if self.store.check(["code"]):
                 return
-            self._start(turn, target)
+            self._turns.put((turn, target))
 
     def leave(self) -> NoReturn:
         store = self.store
@@ -88,16 +91,16 @@ class _Ranks:
         sys.stderr.flush()
         os._exit(code)
 
-    def _start(self, turn: int, target: str) -> None:
-        def work() -> None:
+    def _work(self) -> None:
+        """One thread does every check: torch 2.11 crashes once the first thread to use a DTensor has ended."""
+        while True:
+            turn, target = self._turns.get()
             if self.on_gpu and (torch.device(self.session.device).index or 0) < torch.cuda.device_count():
                 torch.cuda.set_device(self.session.device)
             self.latest = report = check_target(target, self.session, self.checks)
             if report.error is not None:
                 self.store.compare_set(f"error {turn}", "", f"rank {self.rank}: {report.error}")
             self.store.set(f"done {turn} {self.rank}", repr(report.error))
-
-        threading.Thread(target=work, daemon=True).start()
 
     def _outcome(self, turn: int, grace: float) -> tuple[str | None, bool]:
         """The first error of any rank, and whether all ranks ended alike, with no collective left open."""
