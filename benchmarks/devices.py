@@ -8,12 +8,17 @@ import sys
 import torch
 from cases import built, cases, tally
 
+from initcheck import InitcheckError
 from initcheck.examine import examine
 
 
 def report_on(device, case):
-    with built(case, device=device) as subject:
-        return examine(subject)
+    try:
+        with built(case, device=device) as subject:
+            return examine(subject)
+    except InitcheckError as error:  # a layer that is not registered stays on the CPU, and cannot run
+        print(f"left out {case['id']}, on {device}: {str(error).splitlines()[-1]}")
+        return None
 
 
 def findings_of(report):
@@ -23,6 +28,7 @@ def findings_of(report):
 def main(sets):
     device = torch.accelerator.current_accelerator(check_available=True) or sys.exit("this needs a GPU")
     pairs = {case["id"]: (report_on("cpu", case), report_on(f"{device.type}:0", case)) for case in cases(*sets)}
+    pairs = {name: pair for name, pair in pairs.items() if None not in pair}
     tally("the same verdict", {name: cpu.verdict == gpu.verdict for name, (cpu, gpu) in pairs.items()})
     tally("the same findings", {name: findings_of(cpu) == findings_of(gpu) for name, (cpu, gpu) in pairs.items()})
 

@@ -281,7 +281,7 @@ class Detector(nn.Module):
 
     def forward(self, images):
         target = {"boxes": torch.tensor([[10.0, 20, 90, 100]]), "labels": torch.tensor([3])}
-        return self.net(list(images), [target] * len(images))
+        return self.net(list(images), [{key: value.to(images.device) for key, value in target.items()}] * len(images))
 
 
 def segmenter():
