@@ -75,12 +75,12 @@ def test_a_spec_gives_the_cpus_verdict_and_figures(run_json, config):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [7, 4100])
 @pytest.mark.parametrize(
-    ("offset", "scale", "passes"),
-    [(0, 1, 1), (25, 1, 1), (0, 0, 1), (1000, 1, 2), (0.1, 0, 2), (0, 1e30, 2), (0, 1e-30, 2)],
+    ("offset", "scale"), [(0, 1), (25, 1), (0, 0), (1000, 1), (0.1, 0), (0, 1e30), (0, 1e-30), (1e-18, 1e-20)]
 )
-def test_a_large_layers_figures_are_exact(dtype, offset, scale, passes):
-    values, calls = (torch.randn(4100, 1031) * scale + offset).to(dtype), []
+def test_a_layers_figures_are_exact(dtype, rows, offset, scale):
+    values, calls = (torch.randn(rows, 1031) * scale + offset).to(dtype), []
     model = Net(lambda m, x: calls.append(0) or m.head(x), head=nn.Linear(1031, 1)).to(DEVICE, dtype)
     report = check(model, values, loss=lambda scores, _: scores.float().sum()).to_dict()
     exact, layer, weight = values.double(), report["layers"][0], model.head.weight.double()
@@ -88,7 +88,8 @@ def test_a_large_layers_figures_are_exact(dtype, offset, scale, passes):
     assert abs(layer["mean"] - exact.mean().item()) <= 1e-6 * exact.abs().max().item()
     assert report["parameters"][0]["std"] == pytest.approx(weight.std().item(), rel=1e-5)
     assert report["parameters"][0]["grad_norm"] == pytest.approx(exact.sum(0).norm().item(), rel=0.01, abs=0)
-    assert len(calls) == passes
+    cancels = dtype == torch.bfloat16 and rows > 7 and offset > 30 * scale
+    assert len(calls) == 1 + (cancels or scale not in (0, 1))
 
 
 @pytest.mark.parametrize("scale", [1, 1e30, 1e-30])

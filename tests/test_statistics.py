@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from initcheck.probe import moments, samples
+from initcheck.probe import moments, samples, weights
 from initcheck.probe.half import WideProducts
 from initcheck.probe.meter import Meter
 
@@ -248,3 +248,14 @@ def test_a_reentrant_checkpoint_may_return_a_leaf_that_it_made():
 
     model = Net(forward, first=nn.Linear(64, 64), body=nn.Linear(64, 64), head=nn.Linear(64, 10))
     assert all(parameter["grad_norm"] > 0 for parameter in check(model).to_dict()["parameters"])
+
+
+@pytest.mark.parametrize("copies", [0, 1500])
+def test_units_in_half_precision_are_compared_in_full_only_if_they_repeat(monkeypatch, copies):
+    compared, clones = [], weights._clones
+    monkeypatch.setattr(weights, "_clones", lambda *args, **kwargs: compared.append(0) or clones(*args, **kwargs))
+    weight = torch.randn(16, 6001) / 4
+    weight[:, :copies] = weight[:, -1:]
+    model = Net(lambda m, x: x @ m.weight, weight=nn.Parameter(weight)).bfloat16()
+    report = check(model, torch.randn(4, 16).bfloat16())
+    assert (report.structure.parameters["weight"].clones, len(compared)) == (copies / 6000, bool(copies))

@@ -5,7 +5,7 @@ is measured by NumPy, whose calls are cheaper. A large one waits for the next op
 norm, it has done the work already. The figures of all norms are then worked out together, since every
 call is slow just after an op has emptied the caches.
 
-On a GPU a large tensor's sum is taken in float32, and whether that was enough shows only after the pass.
+On a GPU an activation's figures are taken in float32, and whether that was enough shows only after the pass.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ from initcheck import progress
 from initcheck.probe import batch_norm, moments, samples
 
 _SMALL = 10_000  # past this, NumPy's dot product may start threads of its own
-_LARGE_ON_DEVICE = 1 << 22
 _ONES = np.ones(_SMALL, np.float32)
 _FITS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -66,7 +65,7 @@ class Meter:
         """One that `waits` for norms or `hurries` on a GPU may miss a figure, which takes another pass without."""
         self.batch, self._waits, self._hurries = batch, waits, hurries
         self.missed = False
-        self._summed: list[tuple[Reading, int, tuple[Tensor, Tensor]]] = []
+        self._hurried: list[tuple[Reading, moments.Hurried]] = []
         self._waiting: _Waiting | None = None
         self._normed: list[_Normed] = []
         self._last_gradient: _Seen | None = None
@@ -88,8 +87,8 @@ class Meter:
         elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
             self.catch_up()
             self._waiting = _Waiting(reading, tensor, tensor._version)
-        elif self._hurries and moments.stays_on_device(values) and values.numel() > _LARGE_ON_DEVICE:
-            self._summed.append((reading, values.numel(), moments.sum_and_norm(values)))
+        elif self._hurries and moments.stays_on_device(values) and values.numel() > 1:
+            self._hurried.append((reading, moments.hurried(values)))
         else:
             reading.mean_and_std = moments.mean_and_std(values)
         return reading
@@ -123,9 +122,9 @@ class Meter:
 
     def collect(self) -> None:
         """Call it last. It waits for the device."""
-        arrived = map(float, samples.arrays([part for *_, parts in self._summed for part in parts]))
-        for reading, count, _ in self._summed:
-            pair = moments.from_sum_and_norm(next(arrived), next(arrived), count)
+        arrived = map(float, samples.arrays([part for _, taken in self._hurried for part in taken.parts]))
+        for reading, taken in self._hurried:
+            pair = taken.finish(next(arrived), next(arrived))
             self.missed |= pair is None
             reading.mean_and_std = pair or reading.mean_and_std
 

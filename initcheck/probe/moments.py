@@ -2,14 +2,14 @@
 
 Float32 sums are fast, but overflow, underflow, and cancel when the mean dwarfs the std. So they are
 tried first and checked; float64 takes over where they cannot be trusted. On a GPU that check would
-wait for the device, so float64 is used at once, and the results stay there until `fetch`.
+wait for the device, so it comes later (`hurried`), or float64 is used at once. The results stay there until `fetch`.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,9 +19,18 @@ CHUNK = 1 << 21  # stays in cache for the second reduction
 _DEVICE_CHUNK = 1 << 24
 _ROW = 2048
 _ONE_ROW = 1 << 16
+_CHEAP_TO_WIDEN = 1 << 22
+_EPSILON = torch.finfo(torch.float32).eps
 SMALL = 4096
 Pair: TypeAlias = tuple[float, float]
 Pending: TypeAlias = Pair | Tensor
+
+
+class Hurried(NamedTuple):
+    """Two numbers on a device, and what makes a mean and std of them. That gives None where they cannot be trusted."""
+
+    parts: tuple[Tensor, Tensor]
+    finish: Callable[[float, float], Pair | None]
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -61,12 +70,22 @@ def _wide_norm(tensor: Tensor) -> Tensor:
     return torch._foreach_norm([_flat(tensor)], 2, dtype=torch.float64)[0]
 
 
-def sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Left on the device, for `from_sum_and_norm`. It reads the tensor twice, and makes no copy of it."""
-    return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)), _wide_norm(tensor)
+def hurried(tensor: Tensor) -> Hurried:
+    """With few calls and no large copy. The tensor has two values or more."""
+    count = tensor.numel()
+    if tensor.dtype == torch.float32 or (tensor.itemsize < 4 and count <= _CHEAP_TO_WIDEN):
+        return Hurried(torch.var_mean(tensor.float()), _from_variance)
+    # `var_mean` would round its results to the tensor's dtype, so this reads it twice.
+    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return Hurried((total, _wide_norm(tensor)), partial(_from_sum_and_norm, count))
 
 
-def from_sum_and_norm(total: float, length: float, count: int) -> Pair | None:
+def _from_variance(variance: float, mean: float) -> Pair | None:
+    constant = variance == 0 and (mean == 0 or in_range((mean * _EPSILON) ** 2, 1))  # or tiny squares were lost
+    return (mean, math.sqrt(variance)) if constant or in_range(variance, 1) else None
+
+
+def _from_sum_and_norm(count: int, total: float, length: float) -> Pair | None:
     return from_sums(total, length * length, count, least_share=1e-3) if length else (0.0, 0.0)
 
 

@@ -31,7 +31,7 @@ class _Figures(NamedTuple):
 class _Rows(NamedTuple):
     total: float
     squares: float
-    repeats: float  # share of rows whose sum another row has too
+    repeats: float  # share of rows whose sum and length another row has too
     unevenness: float  # robust spread of the rows' lengths, relative to their median
     longest: int
     stands_out: bool
@@ -53,7 +53,7 @@ def describe_parameters(
         axis = _unit_axis(values, uses.get(name, _UNUSED))
         if values.ndim > 1 and (axis or name not in reduced):
             some = values[:4] if axis else values  # units that differ there are no clones
-            across[name] = some.movedim(axis, 0).flatten(1).sum(1, dtype=torch.float32)
+            across[name] = _reduce_rows(some.movedim(axis, 0))
     with np.errstate(all="ignore"):
         figures, exact = _sample_figures(drawn)
         rows = dict(zip(reduced, _row_figures(list(reduced.values())), strict=True))
@@ -181,7 +181,7 @@ def _row_figures(reduced: list[Tensor]) -> list[_Rows]:
         columns = (
             sums.sum(1),
             (lengths * lengths).sum(1),
-            _repeats(sums),
+            _repeats(values),
             (high - low) / (2 * _NORMAL_MEDIAN * median),
             lengths.argmax(1),
             ordered[:, -1] - median > 5 * (high - low),
@@ -191,8 +191,10 @@ def _row_figures(reduced: list[Tensor]) -> list[_Rows]:
     return [found[position] for position in range(len(reduced))]
 
 
-def _repeats(sums: np.ndarray) -> np.ndarray:
-    return (np.diff(np.sort(sums, axis=-1)) == 0).sum(-1) / sums.shape[-1]
+def _repeats(reduced: np.ndarray) -> np.ndarray:
+    """By the bits of both figures of a row. In half precision, sums alone often agree by chance."""
+    keys = np.ascontiguousarray(reduced.swapaxes(-1, -2)).view(np.int64)[..., 0]
+    return (np.diff(np.sort(keys)) == 0).sum(-1) / keys.shape[-1]
 
 
 def _clones(values: Tensor, unit_axis: int, *, constant: bool) -> float:
