@@ -152,6 +152,23 @@ def test_trained_norms_mark_a_model_as_pretrained_but_not_its_new_head():
 
 
 @pytest.mark.parametrize(
+    ("gain", "shift", "trained"),
+    [
+        ((1, 0.5), (0, 1.5), True),
+        ((0, 0.02), (0, 0.1), False),
+        ((0.5, 0.3), (0.5, 0.3), False),
+        ((1, 0.02), (0, 1), False),
+    ],
+)
+def test_one_widely_spread_norm_marks_a_stem_as_pretrained(gain, shift, trained):
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 32))
+    nn.init.normal_(model[0].weight, std=0.2)
+    nn.init.normal_(model[1].weight, *gain)
+    nn.init.normal_(model[1].bias, *shift)
+    assert [p["pretrained"] for p in check(model).to_dict()["parameters"]] == [trained] * 3 + [False] * 2
+
+
+@pytest.mark.parametrize(
     ("load", "expected"),
     [("torch.load('w.pt')", True), ("load_file('w.safetensors')", True), ("make().state_dict()", False)],
 )

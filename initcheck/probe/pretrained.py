@@ -12,6 +12,7 @@ from initcheck.structure import role_of
 _FRESH, _TRAINED = 1.25, 1.7  # unevenness of the rows' lengths, where independent draws give 1
 _FEWEST = 4  # matrices in a module, for it to be judged by itself
 _EVIDENCE = 6.0  # standard errors
+_WIDE = 0.1  # of a gain's mean: deliberate noise is less
 _HEAVY = 1.0  # a kurtosis that no draw reaches
 _UNIFORM = -0.9  # a kurtosis that training never leaves
 
@@ -81,7 +82,7 @@ def _newly_drawn(parameters: list[Parameter], oddness: Mapping[str, float], apar
 
 
 def _show_training(parameters: list[Parameter], unevenness: Mapping[str, float]) -> bool:
-    return _are_mostly_uneven(parameters, unevenness) or _norms_have_moved(parameters)
+    return _are_mostly_uneven(parameters, unevenness) or _norms_have_moved(parameters) or _norms_are_wide(parameters)
 
 
 def _judged(parameters: list[Parameter], unevenness: Mapping[str, float]) -> list[float]:
@@ -117,3 +118,14 @@ def _norms_have_moved(parameters: list[Parameter]) -> bool:
     error = math.hypot(low.std / math.sqrt(low.size), high.std / math.sqrt(high.size))
     shifts = [p for p in parameters if p.use.job == "shift"]
     return high.mean - low.mean > _EVIDENCE * error and sum(p.constant for p in shifts) <= len(shifts) / 2
+
+
+def _norms_are_wide(parameters: list[Parameter]) -> bool:
+    """Long training spreads gains so far that their means tell nothing, and a stem has just one norm."""
+    shifts = {p.module: p for p in parameters if p.use.job == "shift"}
+    norms = [(p, shifts.get(p.module)) for p in parameters if p.use.job == "gain" and p.size >= 16]
+    wide = [(gain, shift) for gain, shift in norms if shift and min(gain.std, shift.std) > _WIDE * abs(gain.mean)]
+    # A loop that draws every parameter spreads them too: around zero, or gains and shifts alike.
+    off_zero = any(gain.mean * math.sqrt(gain.size) > 4 * gain.std for gain, _ in wide)
+    unlike = any(abs(math.log(shift.std / gain.std)) * math.sqrt(gain.size) > _EVIDENCE for gain, shift in wide)
+    return len(wide) > len(norms) / 2 and off_zero and unlike
