@@ -178,6 +178,7 @@ class Loss(NamedTuple):
     term: "Loss | None" = None  # of a custom loss: its largest cross-entropy
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
+    explained: float = 0.0  # share of the variance of given real-valued targets that the output accounts for
 
     @property
     def over_classes(self) -> bool:

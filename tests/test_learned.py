@@ -55,6 +55,24 @@ def test_a_model_that_fits_its_labels_is_kept():
     assert_kept(model, inputs, targets)
 
 
+@pytest.mark.parametrize("loss", ["mse", F.l1_loss])
+def test_a_model_that_fits_real_values_is_kept(loss):
+    model, inputs = mlp(4, scale=0.3), torch.randn(16, 64)
+    targets = model(inputs).detach() - model[-1].bias.detach()
+    model[-1].bias.data = targets.std() * torch.randn(10) / 5
+    recipe = initcheck.fix(model, inputs, targets, loss)
+    expected = 1 - F.mse_loss(model(inputs), targets) / targets.var(0).mean()
+    assert recipe.before.structure.record.loss.explained == pytest.approx(expected.item(), rel=1e-4)
+    assert "0.weight" in recipe.kept
+
+
+def test_an_answer_that_goes_round_the_weights_is_no_sign_of_training():
+    model, clean = Net(lambda m, x: x + m.body(x), body=mlp(8, scale=0.1)[:-2]), torch.randn(48, 64)
+    recipe = initcheck.fix(model, clean + torch.randn(48, 64) / 10, clean, "mse")
+    assert recipe.before.structure.record.loss.explained > 0.9
+    assert (recipe.kept, "body.0.weight" in recipe.choices) == ((), True)
+
+
 def test_a_copy_that_has_begun_to_tell_its_classes_apart_is_kept():
     targets = torch.arange(256) % 10
     inputs = torch.randn(10, 64)[targets] + torch.randn(256, 64)

@@ -10,13 +10,15 @@ from initcheck.probe import ops, samples
 from initcheck.probe.alignment import label_fit
 from initcheck.probe.roles import Call
 from initcheck.probe.task import Task
+from initcheck.probe.tensors import floats_in
 from initcheck.record import Loss
 
 _EVIDENCE = 5.0  # standard errors by which labels must be uneven before they count as a prior
+_FEWEST_TARGETS = 32  # values, for a fit to be more than luck
 
 
 @torch.no_grad()
-def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | None]]) -> Loss:
+def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | None]], result: object) -> Loss:
     if not task.has_loss:
         return Loss("none")
     value = objective.item()
@@ -36,8 +38,30 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
         worst = max(leading, key=lambda term: term[0].value or 0)
         loss = loss._replace(term=_with_chance(*worst, replace(task, class_prior=None)))
     if not whole:
-        loss = _with_rate_of_positives(loss, calls, task)
+        loss = _with_rate_of_positives(loss, calls, task)._replace(explained=_explained_by(result, task.targets))
     return loss._replace(expected=task.expected, at_zero=task.expected) if task.expected else loss
+
+
+def _explained_by(result: object, targets: object) -> float:
+    """For a loss of the user's own, by the first output that is shaped as the targets are."""
+    if isinstance(targets, Tensor) and targets.is_floating_point() and targets.layout == torch.strided:
+        for output in floats_in(result):
+            dense = output.layout == torch.strided and not output.is_nested
+            if dense and output.squeeze().shape == targets.squeeze().shape:
+                errors = output.reshape(targets.shape).to(targets.device) - targets.float()
+                return _explained(errors.abs().square().mean().item(), _variance(targets), targets)
+    return 0.0
+
+
+def _explained(error: float, variance: float, targets: Tensor) -> float:
+    return 1 - error / variance if variance > 0 and targets.numel() >= _FEWEST_TARGETS else 0.0
+
+
+def _variance(targets: Tensor) -> float:
+    """The squared error of the best guess that ignores the input."""
+    if targets.numel() < 2:
+        return 0.0
+    return targets.float().var(0 if len(targets) > 1 else None).mean().nan_to_num().item()
 
 
 def _with_rate_of_positives(loss: Loss, calls: list[tuple[Call, int | None]], task: Task) -> Loss:
@@ -71,8 +95,9 @@ def _with_chance(loss: Loss, call: Call, task: Task) -> Loss:
     if loss.kind == "mse":
         if loss.drawn and isinstance(task.loss, str):
             return loss._replace(expected=1.0, at_zero=1.0)
-        variance = targets.var(0).mean() if targets.ndim and len(targets) > 1 else targets.var()
-        return loss._replace(expected=variance.nan_to_num().item(), at_zero=targets.square().mean().item())
+        variance = _variance(targets)
+        explained = _explained(loss.value or 0, variance, targets)
+        return loss._replace(expected=variance, at_zero=targets.square().mean().item(), explained=explained)
     rate = sum(task.class_prior) / len(task.class_prior) if task.class_prior else targets.mean().item()
     uneven = task.class_prior or (not loss.drawn and abs(rate - 0.5) * 2 * targets.numel() ** 0.5 > _EVIDENCE)
     loss = loss._replace(expected=math.log(2), at_zero=math.log(2))

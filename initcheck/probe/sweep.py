@@ -51,7 +51,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             _enter_inputs(graph, task)
             try:
                 with quick_half_products(anatomy, task.autocast):
-                    objective, outputs = _forward(tracer, task)
+                    result, objective, outputs = _forward(tracer, task)
             except InitcheckError as error:
                 if anatomy.distributed or not (found := _up_to_nan(tracer, error)):
                     raise
@@ -60,7 +60,8 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             if after_forward:
                 after_forward()
             sinks = tracer.tag_of(objective).parents
-            loss = describe_loss(task, objective, tracer.losses)
+            loss = describe_loss(task, objective, tracer.losses, result)
+            del result  # the backward pass may free it
             tracer.losses.clear()
             tokens = TokenGradients(tracer)
             with quick_half_products(anatomy, task.autocast):
@@ -107,7 +108,7 @@ def _enter_inputs(graph: Graph, task: Task) -> None:
                 graph.tag(tensor, Tag(from_input=True))
 
 
-def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
+def _forward(tracer: Tracer, task: Task) -> tuple[Any, Tensor, tuple[int, ...]]:
     stage = "the forward pass"
     try:
         with tracer.following(), task.precision(tracer.anatomy.device):
@@ -115,7 +116,7 @@ def _forward(tracer: Tracer, task: Task) -> tuple[Tensor, tuple[int, ...]]:
             with torch._C.DisableTorchFunction():
                 settled = [tracer.settle(tensor, "output") for tensor in floats_in(result) if tensor.ndim]
             stage = "the loss"
-            return task.objective(result), tuple(layer for layer in settled if layer is not None)
+            return result, task.objective(result), tuple(layer for layer in settled if layer is not None)
     except InitcheckError:
         raise
     except (Exception, SystemExit) as error:

@@ -19,6 +19,7 @@ from initcheck.structure import Structure
 _NATS = 10  # over a batch: more than luck with single labels gives
 _LEAD = 1.2  # nats a label, which takes four classes: a random function often tells two or three apart
 _FITS = 4.5  # standard errors, which takes six classes, but shows long before the loss falls
+_EXPLAINED = 0.8  # of the targets' variance: a random function of one input may reach half
 _WRITES = 50  # an initializer writes a tensor a few times, and an optimizer once a step
 _ALIGNED, _UNRELATED = 6.0, 2.0  # standard errors
 _AMPLIFIES = 3.0  # standard errors
@@ -38,7 +39,7 @@ def learned(model: Structure, tensors: Mapping[str, Tensor]) -> frozenset[str]:
         return first and alignment(tensors[first.name], first.use, tensors[second.name], second.use)
 
     stepped, modules = _stepped(model, tensors), {p.module for p in model.parameters.values()}
-    fits = _fits_the_labels(model)
+    fits = _fits_the_labels(model) or _fits_the_values(model)
     if any(a.up.pretrained and a.up.name not in model.record.balanced_adapters for a in model.adapters):
         modules -= _new_at_the_end(model, lambda _: None, modules if fits else stepped)  # the rest trained with them
     elif any(p.pretrained for p in model.parameters.values()):
@@ -93,6 +94,13 @@ def _fits_the_labels(model: Structure) -> bool:
     head = None if loss.scores is None else model.matrix_at(loss.scores)
     has_head = head is not None and head.use.fan_out == model.layers[loss.scores or 0].units
     return (leads or (has_head and loss.fit > _FITS)) and not any(p.aliases for p in model.fresh_tables)
+
+
+def _fits_the_values(model: Structure) -> bool:
+    """A way round the head may carry the answer with no training, as it does in a denoiser."""
+    heads = [model.matrix_at(position) for position in model.seen.outputs or model.seen.sinks]
+    through_head = any(head and model.place(head) in model.heads & model.on_main for head in heads)
+    return through_head and model.record.loss.explained > _EXPLAINED
 
 
 def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[str]:
