@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from models import Net, check, he
+from models import Net, check, encoder, he, residual, rules_of
 from torch import nn
+from torch.nn import functional as F
+
+import initcheck
 
 
 def severity_of(rule, report):
@@ -41,3 +44,45 @@ def test_a_class_token_that_joins_late(scale, severity):
         head=nn.Linear(64, 10),
     )
     assert severity_of("gradient-flow", check(model, torch.randn(2, 3000, 64))) == severity
+
+
+def beside_a_stream(scale):
+    branches = [residual(nn.ReLU(), nn.Linear(64, 64, bias=False)) for _ in range(4)]
+    for block in branches:
+        nn.init.uniform_(block.branch[1].weight, 0, scale)
+    return nn.Sequential(he(nn.Linear(64, 64)), *branches, nn.Linear(64, 10))
+
+
+def test_a_shifted_branch_that_adds_little():
+    assert "weight-mean" not in rules_of(check(beside_a_stream(1 / 64**2)))
+    assert severity_of("weight-mean", check(beside_a_stream(1 / 8))) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("features", "weights", "scores", "severity"),
+    [(12, 1, 1, "warn"), (1, 12, 1, "fail"), (1, 1, 12, "fail"), (300, 1, 1, "fail")],
+)
+def test_a_new_head_on_large_pretrained_features(features, weights, scores, severity):
+    body, head = nn.Linear(64, 256), nn.Linear(256, 2)
+    nn.init.normal_(body.weight, std=features / 8)
+    nn.init.normal_(head.weight, std=weights / 16)
+    for parameter in body.parameters():
+        parameter._is_hf_initialized = True
+    model = Net(lambda m, x: m.head(m.body(x)) * scores, body=body, head=head)
+    assert severity_of("initial-loss", check(model, torch.randn(256, 64))) == severity
+
+
+@pytest.mark.parametrize(("zeroed", "verdict"), [(64, "pass"), (128, "warn"), (192, "fail")])
+def test_zero_rows_of_a_fused_projection(zeroed, verdict):
+    model = encoder()
+    for block in model[:2]:
+        block.self_attn.in_proj_weight.data[:zeroed] = 0
+    assert check(model, torch.randn(8, 9, 64)).verdict == verdict
+
+
+@pytest.mark.parametrize(("norm", "fails"), [(F.normalize, True), (lambda z: F.layer_norm(z, (32,)) / 6, False)])
+def test_a_zero_layer_before_a_norm(norm, fails):
+    body = nn.Sequential(he(nn.Linear(64, 64)), nn.ReLU(), he(nn.Linear(64, 32), 0))
+    model, inputs = Net(lambda m, x: 5 * norm(m.body(x)) @ F.normalize(x[:, :32]).T, body=body), torch.randn(48, 64)
+    assert ("gradient-flow" in rules_of(check(model, inputs))) == fails
+    assert initcheck.fix(model, inputs, loss="cross_entropy").after.verdict != "fail"

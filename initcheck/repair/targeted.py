@@ -105,6 +105,8 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         if head and head.use.direct and 0 < (size := model.layers[position].rms) < math.inf:
             yield head.name, _normal(head.rms * min(0.5, 0.5 / size))
             yield from ((p.name, {"scheme": "zeros"}) for p in inside if p.use.job == "bias")
+    elif cause.rule == "gradient-flow" and named and all(p.rms == 0 for p in named):  # zeros scaled to unit length
+        yield from ((p.name, usual_rule(model, p)) for p in named)
     elif cause.rule == "gradient-flow":
         yield from ((name, {"scheme": "zeros"}) for name in remedy.last_batch_norms(model))
 

@@ -9,6 +9,7 @@ from initcheck.structure import Path, Structure
 
 _DEEP_BRANCH = 4  # layers; a shorter branch is one unit, such as attention
 _LEEWAY = 10
+_SPIKE = 1e7  # a norm that takes the root of its epsilon stays below this
 
 
 @rule(explains={"gradient-band", "unstable-steps"}, anywhere=True)
@@ -18,7 +19,8 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The norm of the activations' gradient at the first hidden layer of the main path against the last:
     100x either way fails (`gradient_flow`). Weight gradients alone would miss it: in a ReLU stack their
-    ratio is the same at every scale. Inside a deep branch it warns.
+    ratio is the same at every scale. Inside a deep branch it warns. It also fails when a layer that starts at zero is
+    scaled to unit length, which multiplies its first gradient by ten million or more.
 
     ## Why it matters
     No one learning rate suits both ends: the first layers stand still, or blow up.
@@ -35,7 +37,9 @@ def gradient_flow(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """
     needs_forward(model)
     needs_gradients(model)
-    measured = False
+    divided = list(_divided_by_epsilon(model))
+    yield from divided
+    measured = bool(divided)
     for path in model.paths:
         for along in gradient_stretches(model, path):
             measured = True
@@ -68,6 +72,22 @@ def _along(model: Structure, path: Path, along: list[tuple[int, float]], limit: 
     elif _gains_tokens(model, positions) and change < 1 and factor(change) < _LEEWAY * limit:
         severity, message = "warn", f"{message}, from a class token to the others"
     return Hit(severity, tuple(map(model.blame, positions)), message, factor(change), limit, fix, positions[0])
+
+
+def _divided_by_epsilon(model: Structure) -> Iterator[Hit]:
+    """Only the pass before any gate was opened shows it."""
+    layers = model.record.start.layers
+    for layer in layers:
+        if layer.role != "norm" or len(layer.parents) != 1 or not layer.grad_norm:
+            continue
+        source = layers[layer.parents[0]]
+        change = (source.grad_norm or 0) / layer.grad_norm
+        own = [model.parameters[name] for name in source.parameters if name in model.parameters]
+        weight = next((p for p in own if p.use.job == "matrix" and (p.grad_norm or 0) > _SPIKE), None)
+        if source.rms == 0 and change > _SPIKE and weight:
+            message = f"the gradient {times(change, 'grows', 'shrinks')} through {layer.label}, whose input is all zero"
+            fix, at = remedy.redraw(model, weight), model.place(weight)
+            yield Hit("fail", (weight.name,), message, change, _SPIKE, fix, at, "epsilon", causes=("symmetry",))
 
 
 def _starts_closed(model: Structure, path: Path, positions: list[int]) -> bool:

@@ -1,13 +1,15 @@
 import math
 from collections.abc import Iterator
 
-from initcheck.record import Loss
+from initcheck.record import Loss, Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, needs_whole_pass, number, ratio, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _EXCESS = 3.0  # nats: with many classes, far less than twice chance
+_USUAL_GAIN = 1.5  # He's is 1.41
+_LEEWAY = 5
 
 
 @rule(explains={"unstable-steps"}, anywhere=True)
@@ -28,7 +30,8 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     A pretrained head is confident by design, and drawn targets prove it wrong: that gets a note. Cosines
-    times a constant, as in margin losses, only warn.
+    times a constant, as in margin losses, only warn. So does a head of the usual size on large pretrained
+    features, such as GPT-2's, up to 5x the failing limit.
     """
     needs_whole_pass(model)
     loss = model.record.loss
@@ -66,12 +69,24 @@ def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -
         severity, message = "warn", f"{message}; the scores are cosines times a constant, which no weights change"
         fix = "a smaller scale or margin; or give loss.expected, if these are meant"
     elif (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
+        if severity == "fail" and excess < _LEEWAY * fail and _is_usual_on_pretrained(model, head):
+            severity, message = "warn", f"{message}; the head has the usual size, and its pretrained input is large"
         shrink = f"{min(0.5, 0.5 / size):.2g}"
         if model.scale_is_removed(model.place(head)):  # a smaller weight would change nothing
             fix = f"scores * {shrink}  # shrink the gain or temperature after the last norm"
         else:
             fix = f"{remedy.tensor(head.name)}.data.mul_({shrink})"
     yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)
+
+
+def _is_usual_on_pretrained(model: Structure, head: Parameter) -> bool:
+    position = model.place(head)
+    features = model.feeding(position)
+    if head.pretrained or head.gain > _USUAL_GAIN or not (features and all(map(model.is_pretrained, features))):
+        return False
+    # The features must account for the scores: a bias or a temperature may be the cause.
+    scores = position if model.record.loss.scores is None else model.record.loss.scores
+    return model.layers[scores].rms < 3 * head.gain * max(model.layers[feature].rms for feature in features)
 
 
 def _are_scaled_cosines(model: Structure, position: int) -> bool:

@@ -26,8 +26,9 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     A zero head, a zero end of a residual branch or of a flow's coupling, and LoRA's B get different gradients and
-    open at once. So do gains that are looked up, as by a conditional norm. Off the main path, some copies in a
-    parameter that is reworked before use are taken as meant, like the pairs of reflections that start as an identity.
+    open at once. So do the zero queries of a fused projection, and gains that are looked up, as by a conditional norm.
+    Off the main path, some copies in a parameter that is reworked before use are taken as meant, like the pairs of
+    reflections that start as an identity.
     """
     cloned = [p for p in (*model.fresh_tables, *model.fresh_matrices) if p.clones >= limits.symmetry and p.trainable]
     uniform = {model.place(p) for p in cloned if p.clones > 0.9}
@@ -41,6 +42,8 @@ def symmetry(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         if (position in model.heads or zero_gate or (is_table and _gives_gains(model, position))) and not stuck:
             continue
         if not (matrix.use.direct or is_table or stuck or position in uniform or position in model.on_main):
+            continue
+        if _has_one_zero_third(matrix) and _makes_scores(model, matrix):
             continue
         name = called(matrix.name.removesuffix(".weight"))
         if is_table:
@@ -79,6 +82,11 @@ def _equal_tokens(model: Structure) -> Iterator[Hit]:
         message = f"the rows of {table.name} are equal and get the same gradient, so they stay equal"
         fix = f"nn.init.normal_({remedy.tensor(table.name)}, std=0.02)"
         yield Hit("warn", (table.name,), message, 1.0, fix=fix, at=model.place(table), kind="tokens", mild=True)
+
+
+def _has_one_zero_third(matrix: Parameter) -> bool:
+    """The share of zeros comes from a sample."""
+    return matrix.clones <= 1 / 3 and abs(matrix.zeros - matrix.clones) < 0.06
 
 
 def _makes_scores(model: Structure, matrix: Parameter) -> bool:

@@ -10,6 +10,7 @@ from initcheck.structure import Structure
 
 _SHIFT = 0.5  # stds
 _EVIDENCE = 6.0  # standard errors
+_LITTLE = 0.1
 
 
 @rule(explains={*SYMPTOMS, "weight-scale", "scheme-mismatch", "recurrent-gain"})
@@ -27,9 +28,14 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## How to fix it
     Draw from a distribution with mean 0.
+
+    ## When it is fine
+    The end of a branch that adds a tenth or less to the path beside it starts as good as at zero, as the spectral
+    weights of a Fourier neural operator do.
     """
     shifted = [matrix for matrix in model.fresh_matrices if matrix.trainable and _is_shifted(matrix)]
     shifted = [p for p in shifted if p.use.fan_out > 1]  # one unit has none to resemble
+    shifted = [p for p in shifted if not _adds_little(model, model.place(p))]
     hidden = {p.name for p in model.fresh_matrices if model.place(p) not in model.heads}
     widespread = sum(p.name in hidden and not _centred(model, p) for p in shifted) > max(1, len(hidden) / 2)
     for matrix in shifted:
@@ -40,6 +46,14 @@ def weight_mean(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         fix = partial(remedy.redraw, model, matrix, like_peers=True)
         shift = abs(matrix.mean) / matrix.std
         yield Hit("fail" if widespread else "warn", (matrix.name,), message, shift, _SHIFT, fix, model.place(matrix))
+
+
+def _adds_little(model: Structure, position: int) -> bool:
+    if not model.ends_branch(position):
+        return False
+    while model.layers[joined := model.onward[position]].role != "sum" or len(model.feeding(joined)) < 2:
+        position = joined
+    return model.layers[position].rms < _LITTLE * model.layers[joined].rms
 
 
 def _centred(model: Structure, matrix: Parameter) -> bool:
