@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 
 import pytest
@@ -305,3 +306,23 @@ def test_a_large_model_is_built_on_the_device_unless_its_constructor_objects(wri
     result = cli("run", write("net.yaml", FACTORY % "[]"), "--device", DEVICE)
     assert result.exit_code == 0
     assert f"drawn on {drawn_on}" in result.stderr
+
+
+def test_a_large_models_later_weights_never_touch_the_cpu_and_meta_stays_meta(write, cli, monkeypatch):
+    monkeypatch.setattr(construct, "_LARGE", 20_000)
+    code = """
+        import torch
+        class Told(torch.nn.Linear):
+            def register_parameter(self, name, parameter):
+                print("made on", parameter.device.type)
+                super().register_parameter(name, parameter)
+        def Net():
+            layers = [torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU(), Told(64, 10)]
+            with torch.device("meta"):
+                Told(64, 64)
+            return torch.nn.Sequential(*layers)
+    """
+    write("net.py", code)
+    result = cli("run", write("net.yaml", FACTORY % "[]"), "--device", DEVICE)
+    assert result.exit_code == 0
+    assert re.findall(r"made on (\w+)", result.stderr) == [DEVICE.type] * 2 + ["meta"] * 2

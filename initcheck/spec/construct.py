@@ -1,11 +1,12 @@
 """Making a spec's module, with each weight in its dtype and on its device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError
@@ -115,13 +116,28 @@ def _placed_as_built(device: torch.device, dtype: torch.dtype | None) -> Iterato
 
     handle = nn.modules.module.register_module_parameter_registration_hook(place)
     try:
-        yield
+        with nullcontext() if device.type == "cpu" else _AllocatedOn(device, once=lambda: moved):
+            yield
     except Exception as error:
         if moved and "out of memory" not in str(error):
             raise NeedsOneDevice(str(error)) from error
         raise
     finally:
         handle.remove()
+
+
+class _AllocatedOn(TorchFunctionMode):
+    """Spares the weights of PyTorch's own layers a trip through the CPU's memory. They ask for `device=None`."""
+
+    def __init__(self, device: torch.device, once: Callable[[], bool]) -> None:
+        super().__init__()
+        self._device, self._once = device, once
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and kwargs.get("device", "") is None and self._once() and torch.empty(0).is_cpu:
+            kwargs = kwargs | {"device": self._device}
+        return func(*args, **kwargs)
 
 
 def _dtype(source: Source) -> torch.dtype | None:
