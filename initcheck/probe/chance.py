@@ -15,6 +15,7 @@ from initcheck.record import Loss
 
 _EVIDENCE = 5.0  # standard errors by which labels must be uneven before they count as a prior
 _FEWEST_TARGETS = 32  # values, for a fit to be more than luck
+_MOST_TARGETS = 1 << 20  # that are compared, to spare copies of a large output
 
 
 @torch.no_grad()
@@ -44,13 +45,18 @@ def describe_loss(task: Task, objective: Tensor, calls: list[tuple[Call, int | N
 
 def _explained_by(result: object, targets: object) -> float:
     """For a loss of the user's own, by the first output that is shaped as the targets are."""
-    if isinstance(targets, Tensor) and targets.is_floating_point() and targets.layout == torch.strided:
-        for output in floats_in(result):
-            dense = output.layout == torch.strided and not output.is_nested
-            if dense and output.squeeze().shape == targets.squeeze().shape:
-                errors = output.reshape(targets.shape).to(targets.device) - targets.float()
-                return _explained(errors.abs().square().mean().item(), _variance(targets), targets)
+    if isinstance(targets, Tensor) and _is_dense(targets) and targets.is_floating_point() and targets.numel() > 1:
+        for output in filter(_is_dense, floats_in(result)):
+            if output.squeeze().shape == targets.squeeze().shape:
+                step = 1 + targets.numel() // _MOST_TARGETS
+                guess, truth = (each.reshape(len(targets), -1)[:, ::step] for each in (output, targets))
+                errors = guess.to(truth.device) - truth.float()
+                return _explained(errors.abs().square().mean().item(), _variance(truth), truth)
     return 0.0
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _explained(error: float, variance: float, targets: Tensor) -> float:
