@@ -70,7 +70,8 @@ class Tracer(TorchFunctionMode):
         tag = self.graph.tag_of(tensor)
         if tag is None:
             tag = self._first_sight(tensor)
-            if tag is not UNKNOWN:
+            # FSDP handles a gathered weight before it puts it in its module, so an unknown one is looked for again.
+            if tag is not UNKNOWN and (tag.parameters or not isinstance(tensor, nn.Parameter)):
                 self.graph.tag(tensor, tag)
         return tag
 
@@ -120,6 +121,7 @@ class Tracer(TorchFunctionMode):
         if name is None and isinstance(tensor, nn.Parameter):
             name = self.anatomy.locate(tensor, self._here)
         if name in self.anatomy.parameters:
+            self.strangers.pop(id(tensor), None)
             return Tag(parameters=(name,))
         if name is not None:
             self.buffers_read.setdefault(name, len(self.graph.nodes))
