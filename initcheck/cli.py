@@ -10,15 +10,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
+lazy import traceback
+lazy from importlib.metadata import version
 
 import typer
 from typer import Argument, Option
 
 from initcheck.errors import InitcheckError, describe
-
-if TYPE_CHECKING:
-    from initcheck.commands.session import Session
+lazy from initcheck import memory
+lazy from initcheck.commands import output
+lazy from initcheck.commands.compare import compare_schemes
+lazy from initcheck.commands.fix import fix_spec, suggest_for_spec
+lazy from initcheck.commands.ranks import run_on_ranks
+lazy from initcheck.commands.run import Checks, Display, run_specs
+lazy from initcheck.commands.session import Session
+lazy from initcheck.report.lines import error_lines
+lazy from initcheck.report.manual import manual_lines
+lazy from initcheck.report.suggestion import suggestion, suggestion_lines
+lazy from initcheck.spec.load import from_here, parse_settings
+lazy from initcheck.spec.schema import Spec, parse_shape
 
 app = typer.Typer(
     help="Says before any training whether a PyTorch model's initialization is sound, and how to repair it.",
@@ -54,8 +65,6 @@ ReportFile = Annotated[Path | None, Option("--output", "-o", help="Write the rep
 
 def _version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         print(f"initcheck {version('initcheck')}")
         raise typer.Exit
 
@@ -95,21 +104,15 @@ def run(
 ) -> None:
     """Check the initialization of one or more models."""
     with _reporting(verbose):
-        from initcheck.commands import run as command
-
         model = {"model.pretrained": pretrained or None, "model.checkpoint": checkpoint and str(checkpoint.absolute())}
         flags = {"seed": seed, "batch": batch, "dtype": dtype, "autocast": autocast, **model}
         session = _session(device, verbose, settings, shape, tokens, loss, data, flags)
-        checks = command.Checks(steps, seeds, baseline, write_spec)
-        display = command.Display(format, file, colour, verbose, quiet, strict)
+        checks = Checks(steps, seeds, baseline, write_spec)
+        display = Display(format, file, colour, verbose, quiet, strict)
         if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            from initcheck import memory
-
             memory.hand_back_at_once()
-            from initcheck.commands.ranks import run_on_ranks
-
             run_on_ranks(specs, session, checks, display)
-        raise typer.Exit(command.run(specs, session, checks, display))
+        raise typer.Exit(run_specs(specs, session, checks, display))
 
 
 @app.command()
@@ -135,13 +138,8 @@ def suggest(
         if bool(spec) == bool(activation or layer):
             raise InitcheckError("suggest takes a spec, or --activation or --layer")
         if spec:
-            from initcheck.commands import fix, run
-
             session = _session(device, verbose, settings, shape, tokens, None, None, {})
-            raise typer.Exit(fix.suggest(spec, session, run.Display(format, None, colour)))
-        from initcheck.commands import output
-        from initcheck.report.suggestion import suggestion, suggestion_lines
-
+            raise typer.Exit(suggest_for_spec(spec, session, Display(format, None, colour)))
         found = suggestion(activation, layer, fan_in, fan_out, slope)
         if format == "json":
             output.emit(json.dumps(found) + "\n")
@@ -171,10 +169,8 @@ def fix(
 ) -> None:
     """Find an initialization that clears the findings, and write it out."""
     with _reporting(verbose):
-        from initcheck.commands import fix, run
-
         session = _session(device, verbose, settings, shape, tokens, loss, data, {"seed": seed})
-        raise typer.Exit(fix.fix(spec, file, code, session, run.Display(format, report, colour, strict=strict)))
+        raise typer.Exit(fix_spec(spec, file, code, session, Display(format, report, colour, strict=strict)))
 
 
 @app.command()
@@ -198,29 +194,21 @@ def compare(
 ) -> None:
     """Set initialization schemes side by side on one model."""
     with _reporting(verbose):
-        from initcheck.commands import compare, run
-
         session = _session(device, verbose, settings, shape, tokens, loss, data, {"seed": seed})
-        raise typer.Exit(compare.compare(spec, init, steps, session, run.Display(format, file, colour)))
+        raise typer.Exit(compare_schemes(spec, init, steps, session, Display(format, file, colour)))
 
 
 @app.command()
 def explain(rule: Annotated[str | None, Argument(metavar="[RULE]")] = None, colour: Colours = Colour.auto) -> None:
     """List the rules, or show one rule's manual."""
     with _reporting(verbose=False):
-        from initcheck.commands import output
-        from initcheck.report.manual import manual_lines
-
         output.show(manual_lines(rule), colour)
 
 
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of specs, for an editor's completion."""
-    from initcheck.commands.output import emit
-    from initcheck.spec.schema import Spec
-
-    emit(json.dumps(Spec.model_json_schema(), indent=1) + "\n")
+    output.emit(json.dumps(Spec.model_json_schema(), indent=1) + "\n")
 
 
 def _session(
@@ -232,11 +220,7 @@ def _session(
     loss: str | None,
     data: str | None,
     flags: dict[str, Any],
-) -> "Session":
-    from initcheck.commands.session import Session
-    from initcheck.spec.load import from_here, parse_settings
-    from initcheck.spec.schema import parse_shape
-
+) -> Session:
     flags |= {"input.shape": shape and parse_shape(shape), "input.tokens": tokens}
     flags |= {"loss": loss and from_here(loss), "data": data and from_here(data)}
     changes = {key: value for key, value in flags.items() if value is not None}
@@ -251,11 +235,6 @@ def _reporting(verbose: bool) -> Iterator[None]:
     except typer.Exit:
         raise
     except (Exception, SystemExit) as error:
-        import traceback
-
-        from initcheck.commands import output
-        from initcheck.report.lines import error_lines
-
         if verbose:
             traceback.print_exception(error)
         output.show(error_lines(describe(error)), error=True)

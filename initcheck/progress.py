@@ -5,6 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from rich.console import Console
+lazy from rich.live import Live
+lazy from rich.text import Text
+
+lazy from initcheck.report.words import printable
+
 _QUIET_SECONDS = 3.0
 _LOG_SECONDS = 10.0
 _doing: tuple[str, str] = ("starting", "")
@@ -30,12 +36,6 @@ def shown(title: str) -> Iterator[None]:
 
 
 def _show(title: str, done: threading.Event) -> None:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
-
-    from initcheck.report.words import printable
-
     began, console = time.monotonic(), Console(stderr=True)
 
     def line() -> Text:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -175,7 +175,7 @@ class Loss(NamedTuple):
     scores: int | None = None  # the layer that the loss reads
     prior: tuple[float, ...] | None = None  # frequencies of the classes, or of no and yes, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
-    term: "Loss | None" = None  # of a custom loss: its largest cross-entropy
+    term: Loss | None = None  # of a custom loss: its largest cross-entropy
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
     explained: float = 0.0  # share of the variance of given real-valued targets that the output accounts for
@@ -243,10 +243,7 @@ class Stored(NamedTuple):
     activation: str | None = None
 
 
-Named = TypeVar("Named", Layer, Stored)
-
-
-def by_call(layers: Iterable[Named]) -> dict[tuple[str, int], Named]:
+def by_call[Named: (Layer, Stored)](layers: Iterable[Named]) -> dict[tuple[str, int], Named]:
     """By name and count, since a module may run more than once."""
     calls: Counter[str] = Counter()
     found = {}

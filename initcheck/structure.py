@@ -82,7 +82,7 @@ class Structure:
             repeated.append(is_output and all(shared))
         if any(self.layers[position].role in MIXING for chain in compress(chains, main) for position in chain):
             return main
-        return list(map(max, main, repeated))  # one network, run on several views of one input
+        return list(map(max, main, repeated, strict=True))  # one network, run on several views of one input
 
     def steps(self, path: Path) -> Iterator[tuple[int, int]]:
         """Each layer of a path after the one before it, from the fork where the path begins."""

@@ -1,14 +1,9 @@
 """The places in a dataflow, besides a head and the end of a branch, where weights may start at zero."""
 
-from __future__ import annotations
-
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from initcheck.record import MIXING
-
-if TYPE_CHECKING:
-    from initcheck.structure import Structure
+lazy from initcheck.structure import Structure
 
 _LINEAR = ("weight", "adjust", "pool", "other")
 

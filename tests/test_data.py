@@ -1,6 +1,7 @@
 """Real batches, checkpoints and precision."""
 
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +151,22 @@ def test_a_compiled_model_is_seen_under_its_own_names():
     call = model[0]._compiled_call_impl
     assert check(model, inputs).to_dict() == expected
     assert (model[0]._compiled_call_impl, model[1]._compiled_call_impl) == (call, None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_loader_with_workers_needs_no_name_to_import(write, run_json):
+    code = """
+        import torch
+        def loader():
+            collate = lambda rows: torch.full((len(rows), 16), float(torch.utils.data.get_worker_info().num_workers))
+            return torch.utils.data.DataLoader(range(8), 8, num_workers=2, collate_fn=collate)
+    """
+    write("my.data.py", code)
+    assert run_json(write("net.yaml", LAYERS), "--data", "my.data.py:loader")["layers"][0]["mean"] == 2
+
+
+def test_inputs_in_a_frozendict_are_followed_and_left_as_they_were():
+    inputs = torch.randn(48, 64)
+    before, model = inputs.clone(), Net(lambda m, batch: frozendict(logits=m.body(batch["x"].add_(0.1))), body=mlp())
+    assert check(model, (frozendict(x=inputs),)).verdict == "pass"
+    assert torch.equal(inputs, before)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import check, mlp, rules_of, same, snapshot
+from models import Net, check, mlp, rules_of, same, snapshot
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
@@ -222,8 +222,7 @@ def test_a_lightning_module_runs_its_training_step():
     assert report.to_dict()["loss"]["value"] == pytest.approx(F.cross_entropy(model.net(inputs), targets).item())
 
 
-@pytest.mark.filterwarnings("ignore:.*(deprecated|not supported)")
-def test_torchscript_is_reported_as_unseen_not_as_passed():
-    report = check(nn.Sequential(torch.jit.script(mlp())))
+def test_a_model_that_cannot_be_followed_is_reported_as_unseen_not_as_passed():
+    report = check(Net(lambda m, x: torch.vmap(m.body)(x), body=mlp()))
     assert report.verdict == "warn"
     assert rules_of(report) == {"nothing-judged"}

@@ -15,10 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 from initcheck.probe import convolutions, gram, moments, onednn
 
-needs_shortcuts = pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this PyTorch hides what autograd saved"
-)
-
 
 def calls_of(monkeypatch, module, name):
     calls, original = [], getattr(module, name)
@@ -48,7 +44,6 @@ def assert_exact_layers(model, inputs):
         assert layers[name]["mean"] == pytest.approx(output.mean().item(), abs=1e-5 * output.abs().max().item())
 
 
-@needs_shortcuts
 @pytest.mark.parametrize("options", [{}, {"affine": False}, {"eps": 0.5}, {"track_running_stats": False}], ids=str)
 def test_a_batch_norm_spares_reading_both_its_sides(monkeypatch, options):
     read = calls_of(monkeypatch, moments, "mean_and_std")
@@ -71,10 +66,12 @@ def test_a_batch_norm_whose_variance_overflows_is_read():
     assert_exact_layers(normalized(), torch.randn(8, 3, 32, 32) * 1e19)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("case", ["in place", "unseen", "checkpoint", "channels last", "positional", "gain moves"])
 def test_a_tensor_is_measured_as_its_layer_made_it(case):
-    unseen = torch.jit.trace(lambda x: x.add_(5), torch.ones(2), check_trace=False)
+    def unseen(x):
+        with torch._C.DisableTorchFunction():  # as a C++ extension is
+            return x.add_(5)
+
     forward = {
         "in place": lambda m, x: m.norm(F.relu(m.conv(x), inplace=True)),
         "unseen": lambda m, x: m.norm(unseen(m.conv(x))),
@@ -167,7 +164,6 @@ def masked(m, x):
     return m.b(m.a(x))
 
 
-@needs_shortcuts
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize(
     ("forward", "spared"),
@@ -194,7 +190,6 @@ def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, fo
     assert len(taken) == len(spared if bias else spared.replace("a", ""))
 
 
-@needs_shortcuts
 @pytest.mark.parametrize(
     ("kind", "options", "spared"),
     [
@@ -216,7 +211,6 @@ def test_a_wide_convolution_on_few_places_is_spared_its_gradient(monkeypatch, ki
     assert len(taken) == spared
 
 
-@needs_shortcuts
 @pytest.mark.skipif(not onednn.is_on(), reason="these shortcuts are for oneDNN on x86")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(

@@ -5,11 +5,9 @@ import sys
 import pytest
 import torch
 from models import ROOT
-from torch.utils import backend_registration
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the device tests run on the GPU here")
-@pytest.mark.skipif(not hasattr(backend_registration, "_DummyBackendModule"), reason="needs a newer torch")
 def test_the_device_tests_pass_on_a_stand_in():
     """In a process of its own, since the stand-in would become every other test's accelerator."""
     command = [sys.executable, "-m", "pytest", "-p", "stand_in", "-p", "no:cacheprovider", "tests/test_devices.py"]

@@ -13,9 +13,10 @@ from initcheck.report import data
 from initcheck.report.comparison import Runs, comparison_lines
 from initcheck.report.lines import paragraph, plain
 from initcheck.spec import yaml_text
+lazy from initcheck.report.html import page
 
 
-def compare(target: str, schemes: str, steps: int, session: Session, display: Display) -> int:
+def compare_schemes(target: str, schemes: str, steps: int, session: Session, display: Display) -> int:
     display.check(session.files(target))
     source = session.load(target)
     labels = [label.strip() for label in re.findall(r"\s*\{[^}]*\}|[^,]+", schemes) if label.strip()]
@@ -42,8 +43,6 @@ def compare(target: str, schemes: str, steps: int, session: Session, display: Di
 
 def present_runs(runs: Runs, lines: list[Text], as_json: str, display: Display) -> None:
     if display.kind == "html":
-        from initcheck.report.html import page
-
         text = page(runs, overlay=True)
     else:
         text = as_json if display.kind == "json" else plain(lines) + "\n"

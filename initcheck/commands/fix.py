@@ -19,7 +19,7 @@ from initcheck.spec.load import load
 from initcheck.spec.schema import InitRule
 
 
-def fix(target: str, spec_file: Path, code_file: Path | None, session: Session, display: Display) -> int:
+def fix_spec(target: str, spec_file: Path, code_file: Path | None, session: Session, display: Display) -> int:
     code_file = code_file or spec_file.with_name(f"{spec_file.stem}_init.py")
     inputs = session.files(target)
     display.check(inputs)
@@ -65,7 +65,7 @@ def _still_counts(case: Case, rule: InitRule, repaired: dict) -> bool:
     return not make_plan(case.model, [rule], case.build.loaded).keys() <= repaired.keys()
 
 
-def suggest(target: str, session: Session, display: Display) -> int:
+def suggest_for_spec(target: str, session: Session, display: Display) -> int:
     with session.built(session.load(target)) as (case, _):
         recipe = repair(case)
     groups = weight_groups(recipe)

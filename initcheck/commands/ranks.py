@@ -92,7 +92,7 @@ class _Ranks:
         os._exit(code)
 
     def _work(self) -> None:
-        """One thread does every check: torch 2.11 crashes once the first thread to use a DTensor has ended."""
+        """One thread does every check: torch may crash once the first thread to use a DTensor has ended."""
         while True:
             turn, target = self._turns.get()
             if self.on_gpu and (torch.device(self.session.device).index or 0) < torch.cuda.device_count():

@@ -17,6 +17,9 @@ from initcheck.report.report import Report, SeedRun
 from initcheck.report.text import report_lines, summary_lines
 from initcheck.spec import yaml_text
 from initcheck.spec.load import Source
+lazy from initcheck.examine import examine
+lazy from initcheck.report.html import page
+lazy from initcheck.spec.batch import about_the_batch
 
 _NEVER_REPORTS = (".py", ".yaml", ".yml", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz", ".npy")
 _BY_SUFFIX = {".json": "json", ".jsonl": "json", ".xml": "junit", ".html": "html"}
@@ -53,7 +56,7 @@ class Display:
             import matplotlib  # noqa: F401 (its absence should show before the work)
 
 
-def run(targets: Sequence[str], session: Session, checks: Checks, display: Display) -> int:
+def run_specs(targets: Sequence[str], session: Session, checks: Checks, display: Display) -> int:
     display.check(
         [checks.baseline, *(file for target in targets for file in session.files(target))] if display.file else []
     )
@@ -86,9 +89,6 @@ def check_target(target: str, session: Session, checks: Checks) -> Report:
 def check_source(source: Source, session: Session, checks: Checks) -> Report:
     baseline = read_baseline(checks.baseline, source.name) if checks.baseline else None
     with session.built(source) as built:
-        from initcheck.examine import examine
-        from initcheck.spec.batch import about_the_batch
-
         if checks.write_spec:
             output.write(checks.write_spec, yaml_text.dump(built.source.moved_to(checks.write_spec.absolute().parent)))
         with about_the_batch(source):
@@ -132,7 +132,5 @@ def _rendered(reports: Sequence[Report], display: Display) -> str:
         case "github":
             return "".join(ci.github(report, strict=display.strict) for report in reports)
         case "html":
-            from initcheck.report.html import page
-
             return page([(report.title, report) for report in reports])
     return "\n\n".join(plain(report_lines(report, verbose=display.verbose)) for report in reports) + "\n"

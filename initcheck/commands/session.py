@@ -1,7 +1,5 @@
 """Loading and building one target of a command, with its flags applied."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import traceback
@@ -10,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
@@ -18,9 +16,8 @@ from initcheck.report.report import Report
 from initcheck.spec.imports import user_code
 from initcheck.spec.load import Source, load
 from initcheck.spec.yaml_text import inline
-
-if TYPE_CHECKING:
-    from initcheck.spec.build import Built
+lazy from initcheck.spec.build import Built, build, find_device
+lazy from initcheck.spec.gathered import GatheredOnUse
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,6 @@ class Session:
         shown = progress.shown(source.name) if self.shows_progress else nullcontext()
         with redirect_stdout(sys.stderr), shown, warnings.catch_warnings():
             progress.update("importing torch")
-            from initcheck.spec.build import build, find_device
-            from initcheck.spec.gathered import GatheredOnUse
-
             if not self.verbose:
                 warnings.simplefilter("ignore")
             device = find_device(self.device)

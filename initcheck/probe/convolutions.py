@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from initcheck.probe import gram, moments, onednn
 
-Shortcut: TypeAlias = Callable[[Tensor, Tensor], moments.Pending]  # from a product's input and its output's gradient
+type Shortcut = Callable[[Tensor, Tensor], moments.Pending]  # from a product's input and its output's gradient
 _WIDEST_FAST_KERNEL = 3  # past this width, autograd's depthwise gradient takes several times as long
 _WIDEST_MAP = 256  # on wider maps the forward convolution gains little
 _LARGE_MAP = 512  # places
@@ -66,5 +66,6 @@ def _depthwise(window: Window, images: Tensor, gradient: Tensor) -> moments.Pend
 
 def _pointwise(images: Tensor, gradient: Tensor) -> moments.Pending:
     """Autograd first copies both tensors to another layout. A product for each sample reads them as they lie."""
-    parts = map(onednn.row_products, *sorted((images.flatten(2), gradient.flatten(2)), key=Tensor.numel, reverse=True))
+    larger, smaller = sorted((images.flatten(2), gradient.flatten(2)), key=Tensor.numel, reverse=True)
+    parts = map(onednn.row_products, larger, smaller, strict=True)
     return moments.norm(reduce(Tensor.add_, parts))

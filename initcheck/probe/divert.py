@@ -4,7 +4,7 @@ Every activation's gradient still comes from autograd, so no other figure change
 """
 
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from initcheck.probe import convolutions, gram, moments
 from initcheck.probe.convolutions import Shortcut
 from initcheck.probe.tensors import is_plainly_saved
 
-Node: TypeAlias = Any  # of an autograd graph
+type Node = Any  # of an autograd graph
 _CONVOLUTION = "ConvolutionBackward0"
 # The name under which a product saves its input, and the place of its weight.
 _OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}

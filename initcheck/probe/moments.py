@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ _ONE_ROW = 1 << 16
 _CHEAP_TO_WIDEN = 1 << 22
 _EPSILON = torch.finfo(torch.float32).eps
 SMALL = 4096
-Pair: TypeAlias = tuple[float, float]
-Pending: TypeAlias = Pair | Tensor
+type Pair = tuple[float, float]
+type Pending = Pair | Tensor
 
 
 class Hurried(NamedTuple):

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ KEPT = 512  # values kept for a histogram
 _IN_CACHE = 1 << 17  # values stacked at a time
 _SHELF = 1 << 18  # values
 UNBOUNDED = (-math.inf, math.inf)
-Sample: TypeAlias = np.ndarray | Tensor
+type Sample = np.ndarray | Tensor
 
 
 class Shelf:

@@ -15,7 +15,7 @@ from initcheck.probe.task import Task
 
 
 @contextmanager
-def running(anatomy: Anatomy, task: Task) -> Iterator["Undo"]:
+def running(anatomy: Anatomy, task: Task) -> Iterator[Undo]:
     """For a pass that is seeded, and leaves no trace."""
     modules = list(anatomy.modules.values())
     with _preserved(modules, train=task.train) as undo, seeded(task.seed, *anatomy.devices), ExitStack() as stack:
@@ -92,8 +92,7 @@ def _preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
     undo, root = Undo(), modules[0]
     was_training = root.training
     switch = train and not all(module.training for module in modules)
-    eager = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
-    tables: list[dict] = [table for m in eager for table in (vars(m), m._buffers, m._parameters, m._modules)]
+    tables: list[dict] = [table for m in modules for table in (vars(m), m._buffers, m._parameters, m._modules)]
     before = [table.copy() for table in tables]
     try:
         for module in modules:

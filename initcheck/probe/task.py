@@ -57,11 +57,11 @@ class Task:
         dense = (tensor for tensor in self.inputs if tensor.ndim and tensor.layout == torch.strided)
         return any(not torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in dense)
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> "Task":
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Task:
         args, kwargs, targets = map_tensors(change, (self.args, self.kwargs, self.targets))
         return replace(self, args=args, kwargs=kwargs, targets=targets)
 
-    def copied_to(self, device: torch.device) -> "Task":
+    def copied_to(self, device: torch.device) -> Task:
         """With tensors of its own, since a model may write into its inputs."""
         args, kwargs = _copied((self.args, self.kwargs), device)
         return replace(self, args=args, kwargs=kwargs, targets=_copied(self.targets, device))
@@ -168,7 +168,7 @@ def select(result: Any, key: str | int) -> Any:
                 found = found[part]
             else:
                 found = found[int(part)] if str(part).lstrip("-").isdigit() else getattr(found, str(part))
-        except (LookupError, AttributeError, TypeError):
+        except LookupError, AttributeError, TypeError:
             keys = f" with keys {list(found)}" if isinstance(found, Mapping) else ""
             raise InitcheckError(f"the model returned a {type(found).__name__}{keys}, which has no {part!r}") from None
     return found

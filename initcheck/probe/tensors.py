@@ -54,6 +54,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
         parts = [map_tensors(change, part) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, frozendict):
+        return type(value)({key: map_tensors(change, part) for key, part in value.items()})
     if isinstance(value, MutableMapping):
         changed = copy.copy(value)
         for key, part in value.items():
@@ -74,7 +76,7 @@ def address(tensor: Tensor) -> int:
 
 def is_plainly_saved(node: Any, name: str) -> bool:
     """Whether what autograd saved can be read at no cost. Under a checkpoint, reading would rerun the block."""
-    return getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", "unknown") is None
+    return (saved := getattr(node, f"_raw_saved_{name}", None)) is not None and saved.unpack_hook is None
 
 
 def _parts(value: Any) -> Any:

@@ -55,7 +55,7 @@ class Tracer(TorchFunctionMode):
         tables = []
         try:
             for name, module in self.anatomy.modules.items():
-                if not isinstance(module, torch.jit.ScriptModule) and ".parametrizations" not in f".{name}":
+                if ".parametrizations" not in f".{name}":
                     tables.append(vars(module))
                     tables[-1][_CALL] = partial(self._call, name, bool(name) and is_formula(module), module)
                     if isinstance(module, nn.DataParallel):  # its threads could not be followed

@@ -46,7 +46,7 @@ def repair(case: Case) -> Recipe:
     return Recipe(rules, before, best.report, best.method, best.choices, case.task.seed, bench.plan(rules), kept)
 
 
-def _trials(bench: "_Workbench", before: Report) -> Iterator[_Trial]:
+def _trials(bench: _Workbench, before: Report) -> Iterator[_Trial]:
     choices, report = targeted.choices(before), before
     if choices and not conventional.is_called_for(before, choices):
         yield (trial := bench.attempt("Redrew only what was at fault", choices))

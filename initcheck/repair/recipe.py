@@ -18,6 +18,8 @@ from initcheck.schemes import draws
 from initcheck.schemes.apply import Plan, apply_rules
 from initcheck.spec import yaml_text
 from initcheck.spec.schema import InitRule
+lazy from initcheck.report.lines import plain
+lazy from initcheck.report.repair import recipe_lines
 
 Choices = dict[str, dict[str, Any]]  # tensor name: a rule without its `match`
 _HEADER = '"""An initialization written by `initcheck fix`. Call `initialize(model)` on the built model."""'
@@ -46,9 +48,6 @@ class Recipe:
         return python_source(self.plan, self.seed)
 
     def __repr__(self) -> str:
-        from initcheck.report.lines import plain
-        from initcheck.report.repair import recipe_lines
-
         return plain(recipe_lines(self, []))
 
 

@@ -1,17 +1,13 @@
 """The JSON format. Its keys are a contract: add to them, and never rename or remove one."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from initcheck.findings import verdict
-
-if TYPE_CHECKING:
-    from initcheck.record import Layer, Parameter
-    from initcheck.report.report import Report
+lazy from initcheck.record import Layer, Parameter
+lazy from initcheck.report.report import Report
 
 SCHEMA = 1
 

@@ -1,8 +1,6 @@
 """What `fix` and `suggest SPEC` print."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.text import Text
 
@@ -11,9 +9,7 @@ from initcheck.report.lines import labelled, paragraph, table
 from initcheck.report.text import finding_lines, verdict_line
 from initcheck.report.words import counted, figure, some
 from initcheck.spec import yaml_text
-
-if TYPE_CHECKING:
-    from initcheck.repair.recipe import Recipe
+lazy from initcheck.repair.recipe import Recipe
 
 _RULES_SHOWN = 12
 

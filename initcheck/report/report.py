@@ -10,6 +10,10 @@ from initcheck.findings import Finding, verdict
 from initcheck.report.words import counted, figure, size, some
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
+lazy from initcheck.report.data import to_dict
+lazy from initcheck.report.html import fragment, page
+lazy from initcheck.report.lines import plain
+lazy from initcheck.report.text import report_lines
 
 
 class SeedRun(NamedTuple):
@@ -35,13 +39,9 @@ class Report:
         return "error" if self.error is not None else verdict(self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        from initcheck.report.data import to_dict
-
         return to_dict(self)
 
     def to_html(self) -> str:
-        from initcheck.report.html import page
-
         return page([(self.title, self)])
 
     def raise_on_failure(self, *, strict: bool = False) -> None:
@@ -53,17 +53,12 @@ class Report:
         return {"pass": 0, "warn": int(strict), "fail": 1, "error": 2}[self.verdict]
 
     def __repr__(self) -> str:
-        from initcheck.report.lines import plain
-        from initcheck.report.text import report_lines
-
         return plain(report_lines(self))
 
     def _repr_html_(self) -> str | None:
         """Without matplotlib a notebook shows the text report."""
         if find_spec("matplotlib") is None:
             return None
-        from initcheck.report.html import fragment
-
         return fragment([(self.title, self)])
 
     @property

@@ -75,6 +75,7 @@ def read_batch(source: Source) -> Any:
         batch = imports.resolve(str(spec.data.factory), source)
         if callable(batch):
             batch = imports.call(str(spec.data.factory), spec.data.args, source)
+    data.fork_workers(batch)
     batch = data.first_batch(batch, spec.batch)
     if not (tensors := [tensor for tensor in tensors_in(batch) if tensor.ndim]):
         raise InitcheckError("it holds no tensor")

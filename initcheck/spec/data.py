@@ -1,6 +1,7 @@
 """Real batches: taking one from wherever it is, and telling inputs from targets."""
 
 import inspect
+import multiprocessing
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,13 @@ _TARGET_KEY = re.compile(r"(train_)?(targets?|labels?|y)(_train)?")
 
 def is_loader(source: Any) -> bool:
     return isinstance(source, DataLoader | Dataset | Iterator) or callable(source)
+
+
+def fork_workers(source: Any) -> None:
+    """By default a worker imports the dataset's module by name, which a spec's file may not have."""
+    if isinstance(source, DataLoader) and source.num_workers and source.multiprocessing_context is None:
+        method = multiprocessing.get_start_method()
+        source.multiprocessing_context = "fork" if method == "forkserver" else method
 
 
 def first_batch(source: Any, size: int | None = None) -> Any:

@@ -37,7 +37,7 @@ class Flow(NamedTuple):
 class Planned(NamedTuple):
     make: Callable[..., nn.Module]
     line: int | None
-    parts: tuple[list["Planned"], ...] = ()  # a residual block's branch and shortcut
+    parts: tuple[list[Planned], ...] = ()  # a residual block's branch and shortcut
 
 
 class Planner:

@@ -35,7 +35,7 @@ class Source:
     def line(self, *path: str | int) -> int | None:
         return yaml_text.line_of(self.nodes, path)
 
-    def changed(self, changes: Mapping[str, Any]) -> "Source":
+    def changed(self, changes: Mapping[str, Any]) -> Source:
         return _validated(self.name, self.data, changes, self.file, self.nodes)
 
     @property

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+lazy from torch.distributed.device_mesh import init_device_mesh
+lazy from torch.distributed.fsdp import fully_shard
 
 from initcheck.probe.state import seeded
 from initcheck.probe.tensors import is_sharded
@@ -53,8 +55,6 @@ def shard_model(model: nn.Module, device: torch.device) -> None:
 
 
 def shard_layer(layer: nn.Module, device: torch.device) -> None:
-    from torch.distributed.fsdp import fully_shard
-
     if not any(True for _ in layer.parameters()):
         return
     own = [p for p in layer.parameters() if not is_sharded(p)]
@@ -78,9 +78,8 @@ def shard_layer(layer: nn.Module, device: torch.device) -> None:
 
 
 def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
-    """FSDP takes no scalar, nothing lazy or scripted, and only one dtype at a time."""
-    scripted = {id(p) for m in layer.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()}
-    fit = [p for p in own if not nn.parameter.is_lazy(p) and p.ndim and id(p) not in scripted]
+    """FSDP takes no scalar, nothing lazy, and only one dtype at a time."""
+    fit = [p for p in own if not nn.parameter.is_lazy(p) and p.ndim]
     dtype = max(fit, key=Tensor.numel).dtype if fit else None
     return [p for p in fit if p.dtype == dtype]
 
@@ -88,8 +87,6 @@ def _shardable(layer: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
 def _parts(module: nn.Module, limit: float, uses: Counter[int]) -> Iterator[tuple[nn.Module, bool]]:
     """What could be gathered on its own, and whether it is a block of a list. Ties stay with the root."""
     for child in module.children():
-        if isinstance(child, torch.jit.ScriptModule):
-            continue
         block = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, _CONTAINERS)
         fits = _size(child) <= max(limit, _SMALL * block) and not isinstance(child, _CONTAINERS)
         divisible = any(_size(part) for name, part in child.named_children() if name != "parametrizations")
@@ -110,6 +107,4 @@ def _size(module: nn.Module) -> int:
 
 @cache
 def _mesh(device_type: str) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
-
     return init_device_mesh(device_type, (world_size(),), mesh_dim_names=(gathered.MESH,))
