@@ -247,5 +247,12 @@ def main() -> None:
     os.dup2(2, 1)
     # torch and its libraries make many lasting objects. Walking them, as they load and at exit, takes seconds.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_spare_the_last_collection)
     app(prog_name="initcheck")
+
+
+def _spare_the_last_collection() -> None:
+    """It runs after the model's own exit handlers. Extensions such as Triton would list what is left as leaks."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

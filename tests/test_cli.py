@@ -5,6 +5,7 @@ import math
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -248,3 +249,15 @@ def test_seeds_expose_a_rare_fault(cli, write):
     result = cli("run", "net.py:build", "--input", 8, "--seeds", 10)
     assert result.exit_code == 1
     assert "dead-relu: 1 of 10 (seed 7)" in result.stdout
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs an extension that reports leaks at exit")
+def test_only_the_models_own_words_follow_the_report(write):
+    code = """
+        import atexit, sys, torch, triton
+        atexit.register(print, "goodbye", file=sys.stderr)
+        def build():
+            return torch.nn.Linear(16, 4)
+    """
+    command = [sys.executable, "-m", "initcheck", "run", f"{write('net.py', code)}:build", "--input", "16"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr.endswith("goodbye\n")
