@@ -183,3 +183,34 @@ def test_check_takes_a_model_that_is_sharded_or_replicated(write, device):
     assert_same_figures(reports["one batch"], reports["whole"])
     assert all(parameter["grad_norm"] > 0 for parameter in reports["routed"]["parameters"])
     assert [(f["rule"], f["where"]) for f in reports["split"]["findings"][:1]] == [("replicas-differ", ["2.weight"])]
+
+
+def test_shards_in_half_precision_get_the_quick_products(write):
+    write(
+        "script.py",
+        """
+        import os, torch, torch.distributed as dist, initcheck
+        from torch.distributed.fsdp import fully_shard
+        from initcheck.probe import half
+        dist.init_process_group("gloo")
+        products, product = [], half._product
+        half._WORTH_IT, half._native = 0, lambda _: False
+        half._product = lambda *operands: products.append(0) or product(*operands)
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)).bfloat16()
+        inputs = torch.randn(32, 64).bfloat16()
+        def norms():
+            return torch.tensor([p["grad_norm"] for p in initcheck.check(model, inputs).to_dict()["parameters"]])
+        whole = norms()
+        products.clear()
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for unit in (model[0], model[2], model):
+            fully_shard(unit, mesh=mesh)
+        torch.testing.assert_close(norms(), whole, rtol=0.01, atol=0)
+        assert len(products) == 5  # two forward, two for the weights, and one for the hidden layer
+        dist.barrier()
+        os._exit(0)
+        """,
+    )
+    result = torchrun("script.py")
+    assert result.returncode == 0, result.stderr

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.tensors import is_sharded
 
 _WORTH_IT = 1 << 23  # parameters: the mode has a cost for every op, and a second to load
 _PART = 1 << 21  # values widened at a time
@@ -21,7 +22,7 @@ _aten = torch.ops.aten
 
 
 def quick_half_products(anatomy: Anatomy, autocast: torch.dtype | None) -> AbstractContextManager:
-    if not anatomy.is_local_cpu:
+    if any(device.type != "cpu" for device in anatomy.devices):
         return nullcontext()
     sizes = [(autocast or p.dtype, p.numel()) for p in anatomy.parameters.values()]
     slow = any(sum(size for kind, size in sizes if kind == dtype) > _WORTH_IT and not _native(dtype) for dtype in _HALF)
@@ -36,6 +37,7 @@ class WideProducts(TorchDispatchMode):
                 left.dtype == right.dtype
                 and left.shape[1] == len(right)
                 and left.layout == right.layout == torch.strided
+                and not any(map(is_sharded, args))
             ):
                 return _product(left, right, *shift)
         return func(*args, **(kwargs or {}))
