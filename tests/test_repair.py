@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import initcheck
+from initcheck.repair.recipe import python_source
+from initcheck.schemes import draws
 
 NOT_THE_INIT = {
     "broken-tie", "unregistered-parameter", "sample-leak", "squashed-logits", "repeated-block", "no-nonlinearity",
@@ -103,6 +107,14 @@ def test_its_own_code_is_replaced_only_until_it_is_edited(cli):
     assert [cli(*arguments).exit_code for _ in range(2)] == [0, 0]
     Path("fixed_init.py").write_text(Path("fixed_init.py").read_text().replace("0.5", "0.4"))
     assert cli(*arguments).exit_code == 2
+
+
+def test_the_code_defines_every_name_that_any_scheme_uses():
+    functions = [value for value in vars(draws).values() if getattr(value, "__module__", "") == draws.__name__]
+    code = python_source({function.__name__: (function, {}) for function in functions}, seed=0)
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]
+    result = subprocess.run(command, input=code, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_code_takes_a_wrapped_model():

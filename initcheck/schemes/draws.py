@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable
 
 import torch
-lazy from torch.distributed.tensor import distribute_tensor
 
 
 def fill(tensors: dict, name: str, scheme: Callable, options: dict, seed: int) -> None:
@@ -38,6 +37,8 @@ def fill(tensors: dict, name: str, scheme: Callable, options: dict, seed: int) -
 
 def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if hasattr(tensor, "device_mesh"):  # sharded: keep this rank's part
+        from torch.distributed.tensor import distribute_tensor
+
         values = distribute_tensor(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)  # type: ignore[attr-defined]
     with torch.no_grad():
         tensor.copy_(values)
