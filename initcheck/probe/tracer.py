@@ -71,7 +71,8 @@ class Tracer(TorchFunctionMode):
         if tag is None:
             tag = self._first_sight(tensor)
             # FSDP handles a gathered weight before it puts it in its module, so an unknown one is looked for again.
-            if tag is not UNKNOWN and (tag.parameters or not isinstance(tensor, nn.Parameter)):
+            unplaced = self.anatomy.distributed and isinstance(tensor, nn.Parameter) and not tag.parameters
+            if tag is not UNKNOWN and not unplaced:
                 self.graph.tag(tensor, tag)
         return tag
 
