@@ -67,12 +67,12 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
             counts = hit.severity != "note" and ignored is None
             # An ignored finding explains nothing, so what it would have hidden stands on its own.
             cause = _cause_of(hit, causes, anywhere=rule.anywhere) if counts else None
-            if counts and cause is None:
+            if counts and cause is None and not hit.aside:
                 begins[rule.name, hit.mild] = min(hit.at, begins.get((rule.name, hit.mild), hit.at))
             groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
-    order = list(RULES)  # a rule's symptoms go to its first finding, so the mild ones come last
-    listed = sorted(groups, key=lambda group: (order.index(group.rule), all(hit.mild for hit in groups[group])))
+    order = list(RULES)  # a rule's symptoms go to its first finding, so those that explain less come last
+    listed = sorted(groups, key=lambda group: (order.index(group.rule), min((h.aside, h.mild) for h in groups[group])))
     findings = [_merged(group, groups[group]) for group in listed]
     findings += [_stale(ignore) for n, ignore in enumerate(ignores) if n not in used and ignore.rule in ran]
     return Judgement(_ranked(findings), skipped)

@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import compress, pairwise
 from typing import NamedTuple
 
-from initcheck import low_rank, zero_starts
+from initcheck import low_rank, wrapping, zero_starts
 from initcheck.record import MIXING, Layer, Parameter, Record, Role
 
 _PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
@@ -24,6 +24,7 @@ class Path(NamedTuple):
     layers: tuple[int, ...]
     main: bool  # it starts at an input, or is the only way from its weights to the loss
     plain: bool  # no branch joins it
+    wrapped: bool = False  # it is a branch only of steps without weights, or beside copies of itself
 
 
 class Structure:
@@ -67,10 +68,12 @@ class Structure:
                 chains[number].append(position)
             arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
         kept = [chain for chain in chains if chain]
-        return [
+        paths = [
             Path(tuple(chain), main, plain=all(len(self.feeding(position)) < 2 for position in chain))
             for chain, main in zip(kept, self._are_main(kept), strict=True)
         ]
+        wrapped = wrapping.whole_networks(self, paths)
+        return [path._replace(main=True, wrapped=True) if path in wrapped else path for path in paths]
 
     def _are_main(self, chains: list[list[int]]) -> list[bool]:
         calls = Counter(name for position in self.live for name in self.layers[position].parameters)
@@ -98,7 +101,7 @@ class Structure:
     @cached_property
     def junctions(self) -> set[int]:
         """Layers where the paths of different inputs meet. Either may be the weaker one there."""
-        return {self.onward[path.layers[-1]] for path in self.main_paths}
+        return {self.onward[path.layers[-1]] for path in self.main_paths if not path.wrapped}
 
     @cached_property
     def main_paths(self) -> list[Path]:
@@ -115,12 +118,18 @@ class Structure:
         return max(1, sum(self.layers[p].role == "sum" and len(self.feeding(p)) > 1 for p in self.live))
 
     @cached_property
-    def heads(self) -> set[int]:
-        """Layers from a last weight layer on: nothing after them mixes features."""
-        mixed_later = [False] * (self.end + 1)
+    def mixed_later(self) -> list[bool]:
+        """For each layer, whether one after it mixes features."""
+        found = [False] * (self.end + 1)
         for position in range(self.end - 1, -1, -1):
             children = [child for child in self.children[position] if child != self.end]
-            mixed_later[position] = any(mixed_later[c] or self.layers[c].role in MIXING for c in children)
+            found[position] = any(found[c] or self.layers[c].role in MIXING for c in children)
+        return found
+
+    @cached_property
+    def heads(self) -> set[int]:
+        """Layers from a last weight layer on: nothing after them mixes features."""
+        mixed_later = self.mixed_later
         last = {
             p for p in self.live if self.layers[p].role in MIXING and not mixed_later[p] and not self.ends_branch(p)
         }

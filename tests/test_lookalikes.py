@@ -89,10 +89,12 @@ def test_large_angles_may_feed_a_sine_and_a_cosine(second, fails):
 @pytest.mark.parametrize(("size", "fails"), [(1e-4, False), (0, True)])
 def test_small_tables_set_the_scale_of_the_layer_that_reads_them(size, fails):
     def forward(m, x):
-        return m.rest(torch.cat([table((x[:, 0].abs() * 9 * n).long() % 99) for n, table in enumerate(m.tables, 1)], 1))
+        places = [x[:, :1].abs() * 9 * n for n in range(1, 5)]
+        found = [table(at[:, 0].long() % 99) * at.frac() for at, table in zip(places, m.tables, strict=True)]
+        return m.rest(torch.cat(found, 1))
 
     tables = nn.ModuleList(edited(nn.Embedding(99, 16), "weight", lambda w: w.uniform_(-size, size)) for _ in range(4))
-    assert ("activation-jump" in failures(check(Net(forward, tables=tables, rest=mlp())))) == fails
+    assert bool(failures(check(Net(forward, tables=tables, rest=mlp())))) == fails
 
 
 def test_a_rise_that_stays_small_is_a_note():

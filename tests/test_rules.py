@@ -8,6 +8,7 @@ import torch
 from models import ROOT, Net, check, edited, encoder, he, mlp, residual, resnet, rules_of
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import initcheck
 from initcheck.report.manual import markdown
@@ -400,6 +401,40 @@ def test_ignoring_a_cause_hides_no_other_fault():
     report = check(default_stack(20), ignore=[{"rule": "scheme-mismatch", "reason": "known"}])
     assert report.verdict == "fail"
     assert all(finding.caused_by != "scheme-mismatch" for finding in report.findings)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda m, x: m.body(x), lambda m, x: (scores := m.body(x)).gather(1, m.side(scores).argsort(1))],
+    ids=["unused", "picks"],
+)
+def test_an_idle_layer_is_not_blamed_for_the_gradient_of_the_others(forward):
+    report = check(Net(forward, body=mlp(32, norm=nn.BatchNorm1d), side=nn.Linear(10, 10)))
+    assert [(cause.rule, cause.severity) for cause in report.causes] == [
+        ("gradient-flow", "fail"),
+        ("zero-gradient", "warn"),
+    ]
+
+
+def taught(m, x):
+    with torch.no_grad():
+        hint = m.hidden[0](x)
+    return m.body(x + hint)
+
+
+@pytest.mark.parametrize(
+    ("forward", "found"),
+    [
+        (taught, set()),
+        (lambda m, x: nn.Linear(64, 64) and m.body(x), set()),
+        (lambda m, x: checkpoint(m.hidden[0], m.body[0](x), use_reentrant=True), {"unregistered-parameter"}),
+        (lambda m, x: (m.body(x), m.hidden[0](x)), {"unregistered-parameter"}),
+    ],
+    ids=["teacher", "thrown away", "reentrant checkpoint", "second output"],
+)
+def test_only_weights_that_could_learn_must_be_registered(forward, found):
+    report = check(Net(forward, body=mlp(), hidden=[nn.Linear(64, 64)]))
+    assert rules_of(report) & {"unregistered-parameter"} == found
 
 
 def test_a_stale_ignore_is_reported():

@@ -63,6 +63,7 @@ class Node:
     dtype: torch.dtype
     reading: Reading
     traits: Traits
+    learned: bool  # it has weights, or a layer upstream has
     # Traits that are still on the device, by field name.
     pending: dict[str, Tensor] = field(default_factory=dict)
 
@@ -103,15 +104,21 @@ class Graph:
             reading = self.meter.read(name, tensor, values, axis)
             self.await_gradient(tensor, reading)
         units = values.shape[axis] if values.ndim > 1 else 1
-        node = Node(
-            name, module, op, role, source, parameters, tuple(tensor.shape), units, tensor.dtype, reading, traits
+        shape, learned = (
+            tuple(tensor.shape),
+            tensor.requires_grad or bool(parameters) or not self.is_raw(source.parents),
         )
+        node = Node(name, module, op, role, source, parameters, shape, units, tensor.dtype, reading, traits, learned)
         if tensor.dtype == torch.float16:
             node.pending["peak"] = torch.linalg.vector_norm(values, math.inf)
         if role != "aside":
             self.tag(tensor, Tag((len(self.nodes),), source.from_input, True))
         self.nodes.append(node)
         return node
+
+    def is_raw(self, layers: tuple[int, ...]) -> bool:
+        """No weight has had a part in these layers."""
+        return not any(self.nodes[layer].learned for layer in layers)
 
     def await_gradient(self, tensor: Tensor, reading: Reading) -> None:
         if tensor.requires_grad:

@@ -280,7 +280,9 @@ def _product(call: Call, graph: Graph) -> Meaning:
     flowing = call.flowing
     if len(flowing) == 2:
         first, second = flowing[0][1], flowing[1][1]
-        if (first.mark == "root") != (second.mark == "root"):
+        root, other = (first, second) if first.mark == "root" else (second, first)
+        # The batch's own std gives a forecast its units back, and normalizes nothing that weights have made.
+        if root.mark == "root" != other.mark and (graph.is_raw(other.parents) or not graph.is_raw(root.parents)):
             return Meaning("norm", linear=False)
         apart = first.parents and second.parents and first.parents != second.parents
         return Meaning("product" if apart else None, linear=not (first.parents and second.parents))

@@ -66,6 +66,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
             tokens = TokenGradients(tracer)
             with quick_half_products(anatomy, task.autocast):
                 grad_norms = gradient_norms(tracer, objective) if objective.requires_grad else {}
+            unregistered = _unregistered(tracer)
         finally:
             sharded.release(anatomy)
             for hook in graph.hooks:
@@ -75,16 +76,22 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     seen, loss = sharded.pooled(anatomy, seen, loss)
     unseen = (name for name in seen.grad_norms if name not in tracer.touches and anatomy.parameters[name].ndim > 1)
     uses = dict.fromkeys(unseen, Use("hidden")) | tracer.uses
-    return Sweep(seen, loss, uses, tracer.buffers_read, _unregistered(tracer), tracer.suspects)
+    return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
 
 
 def _unregistered(tracer: Tracer) -> tuple[str, ...]:
     """One that no attribute holds was made inside forward, and is named by the module that used it."""
-    anatomy, strangers = tracer.anatomy, tracer.strangers.values()
+    anatomy = tracer.anatomy
+    # A teacher under no_grad was never to train. A reentrant checkpoint runs so too, and then gives a gradient.
+    strangers = [(t, user) for key, (t, user) in tracer.strangers.items() if key in tracer.differentiated or _grad(t)]
     # A frozen weight in a new wrapper, as DoRA makes one, was never to train.
     frozen = {address(p) for p in anatomy.parameters.values() if not p.requires_grad} if strangers else set()
     lost = [(tensor, user) for tensor, user in strangers if not address(tensor) or address(tensor) not in frozen]
     return tuple(dict.fromkeys(anatomy.holder(tensor) or user or "forward" for tensor, user in lost))
+
+
+def _grad(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
 
 
 def _up_to_nan(tracer: Tracer, error: InitcheckError) -> Sweep | None:

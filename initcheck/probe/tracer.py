@@ -7,6 +7,7 @@ edges exist through frozen and detached layers too. Each module's call is wrappe
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Tracer(TorchFunctionMode):
         self.touched_without_grad: set[str] = set()
         self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
         self.strangers: dict[int, tuple[Tensor, str]] = {}
+        self.differentiated: set[int] = set()  # those of the strangers that autograd has followed
         self.losses: list[tuple[Call, int | None]] = []
         self.choosers: set[int] = set()
         self.detached: set[int] = set()
@@ -174,6 +176,8 @@ class Tracer(TorchFunctionMode):
         source = merged([tag for _, tag in call.operands])
         if source.parameters:
             self._count(call)
+        if self.strangers and output.grad_fn is not None:
+            self.differentiated.update(id(tensor) for tensor, _ in call.operands if id(tensor) in self.strangers)
         if not (source.parents or source.from_input or op in ops.LOOKUPS):
             if source.parameters:
                 reworked = source.bent or not (op in ops.SAME_VALUES or op in ops.SELECTIONS)
@@ -200,6 +204,10 @@ class Tracer(TorchFunctionMode):
             self.suspects.append((self._here, how))
         if op not in ops.SAME_VALUES:
             self._interpret(call, outputs, source)
+        if source.parents and graph.is_raw(source.parents):
+            # A mask or an index made from the batch is as good as one given with it, and no way round the layers.
+            for tensor in filterfalse(is_float, outputs):
+                graph.tag(tensor, Tag(from_input=source.from_input))
         if writes and output._base is not None:
             base = graph.tag_of(output._base) or UNKNOWN
             graph.tag(output._base, merged([base, self.tag_of(output)])._replace(parameters=base.parameters))

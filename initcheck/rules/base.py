@@ -25,6 +25,7 @@ class Hit(NamedTuple):
     at: int = 0  # position of the layer where it shows
     kind: str = ""
     mild: bool = False  # too slight to explain a failure
+    aside: bool = False  # off every route to the loss, so it explains nothing
     causes: tuple[str, ...] | None = None  # the only rules that can explain it; None for all that say they do
 
 

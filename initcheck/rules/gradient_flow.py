@@ -59,9 +59,10 @@ def _along(model: Structure, path: Path, along: list[tuple[int, float]], limit: 
     severity: Severity = "fail" if path.main else "warn"
     fix = remedy.mend_depth(model, positions)
     batch_norms = [p for p in range(positions[0], positions[-1]) if model.layers[p].traits.over_batch]
+    joined = any(len(model.feeding(p)) > 1 for p in path.layers if positions[0] <= p <= positions[-1])
     if model.is_pretrained(positions[0]):
         severity, message, fix = "note", f"{message}; the weights are pretrained", ""
-    elif change > 1 and batch_norms and not path.plain:
+    elif change > 1 and batch_norms and joined:
         severity, message = "warn", f"{message}, as BatchNorm makes it do across residual blocks"
         if gains := remedy.last_batch_norms(model):
             fix = f"nn.init.zeros_({remedy.tensor(gains[0])})  # and the last norm of every other branch"

@@ -41,7 +41,7 @@ def signal_lost(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             message = (
                 f"{f'only {number(left)}' if left else 'nothing'} of what reaches {layer.label} depends on the input"
             )
-            fails = left < limits.signal and model.onward[path.layers[-1]] == model.end
+            fails = left < limits.signal and (path.wrapped or model.onward[path.layers[-1]] == model.end)
             by_table = left > 0 and len(fading) <= 2 and _from_small_table(model, path)
             fading = [path.layers[0]] if by_table else fading
             yield Hit(

@@ -11,6 +11,7 @@ def unregistered_parameter(model: Structure, limits: Thresholds) -> Iterator[Hit
 
     ## What it checks
     Every tensor that needs a gradient and is held in a plain list, dict or attribute of a module.
+    One that is used only under `no_grad`, as a teacher is, or not at all, is left out.
 
     ## Why it matters
     No optimizer updates it, no checkpoint stores it, and `model.to` leaves it behind.

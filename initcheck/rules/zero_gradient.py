@@ -93,24 +93,15 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
             elif position is None and role_of(name) in roles:
                 yield Hit("note", (name,), f"{name} was idle for this batch, while others of its role ran", kind="idle")
             else:
-                yield Hit(
-                    "warn",
-                    (name,),
-                    f"{name} plays no part in the output, so it never trains",
-                    0,
-                    0,
-                    freeze,
-                    kind="unused",
-                    causes=(),
-                )
+                message = f"{name} plays no part in the output, so it never trains"
+                yield Hit("warn", (name,), message, 0, 0, freeze, kind="unused", aside=True, causes=())
         elif name not in seen.grad_norms and position in choosing:
             message = f"{name} only helps to pick indices, which pass no gradient, so this loss never trains it"
-            yield Hit(
-                "warn", (name,), message, 0, 0, f"give it a loss of its own, or {freeze}", position, "picks", causes=()
-            )
+            fix = f"{freeze}; else give it a loss of its own"
+            yield Hit("warn", (name,), message, 0, 0, fix, position, "picks", aside=True, causes=())
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
-            yield Hit("fail", (name,), message, 0, 0, f"remove the detach, or {freeze}", position, "cut", causes=())
+            yield Hit("fail", (name,), message, 0, 0, f"{freeze}; else remove the detach", position, "cut", causes=())
         elif name in zeros and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
             fix = (
@@ -125,4 +116,4 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
         elif position not in dropped:
             message = f"the gradient of {name} is exactly zero for this batch"
             mend = partial(remedy.mend_layer, model, position)
-            yield Hit("warn", (name,), message, 0, 0, mend, position, "zero", causes=causes)
+            yield Hit("warn", (name,), message, 0, 0, mend, position, "zero", mild=True, causes=causes)
