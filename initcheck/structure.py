@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import compress, pairwise
 from typing import NamedTuple
 
-from initcheck import low_rank, wrapping, zero_starts
+from initcheck import dominators, low_rank, wrapping, zero_starts
 from initcheck.record import MIXING, Layer, Parameter, Record, Role
 
 _PASSIVE = ("norm", "dropout", "gain", "adjust", "pool", "other", "product")
@@ -40,7 +40,7 @@ class Structure:
                 self.children[parent].append(position)
         for sink in self.seen.sinks:
             self.children[sink].append(self.end)
-        self.onward = self._post_dominators()
+        self.onward = dominators.onward(self)
 
     def upstream(self, positions: tuple[int, ...], *, up_to: tuple[Role, ...] = ()) -> set[int]:
         """These layers and all that feed them, as far back as the first with one of these roles."""
@@ -66,7 +66,10 @@ class Structure:
                 chains.append([])
             if not (self._adjusted(position) or position in self._detached):
                 chains[number].append(position)
-            arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
+            after = self.onward[position]
+            if position in self.tapped and chains[number] and self._starts_at_input(chains[number][0]):
+                after = self.tapped[position]
+            arriving[after] = min(number, arriving.get(after, number))
         kept = [chain for chain in chains if chain]
         paths = [
             Path(tuple(chain), main, plain=all(len(self.feeding(position)) < 2 for position in chain))
@@ -92,6 +95,11 @@ class Structure:
         first = path.layers[0]
         forks = [] if self._starts_at_input(first) else [p for p in self.feeding(first) if p not in self.nudged]
         return pairwise((*forks[-1:], *path.layers))
+
+    @cached_property
+    def tapped(self) -> dict[int, int]:
+        """Hidden layers that the loss reads too, as it does returned features, and where a main path goes on."""
+        return dominators.past_taps(self)
 
     @cached_property
     def nudged(self) -> set[int]:
@@ -312,19 +320,6 @@ class Structure:
         while self.layers[position].role == "adjust" and self.feeding(position):
             position = self.feeding(position)[0]
         return not self.feeding(position)
-
-    def _post_dominators(self) -> list[int]:
-        """For each layer, the first that every route from it to the loss passes through."""
-        onward = [self.end] * (self.end + 1)
-        for position in sorted(self.live, reverse=True):
-            meeting, *others = children = self.children[position]
-            if others and all(c != self.end and self.layers[c].traits.activation == "sin" for c in children):
-                others = []  # a sine and a cosine of the same values are one step
-            for other in others:
-                while meeting != other:
-                    meeting, other = (onward[meeting], other) if meeting < other else (meeting, onward[other])
-            onward[position] = meeting
-        return onward
 
 
 def role_of(name: str) -> str:

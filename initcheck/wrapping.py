@@ -3,6 +3,7 @@
 Nothing that learns goes round them, so they are judged as they would be alone.
 """
 
+from collections import Counter
 from functools import reduce
 from operator import and_
 
@@ -11,14 +12,23 @@ lazy from initcheck.structure import Path, Structure
 
 
 def whole_networks(model: Structure, paths: list[Path]) -> set[Path]:
-    """Branches whose last weights lie on every route to the loss, and on no main path."""
+    """Branches whose last weights lie on every route to the loss, or to their own part of the output."""
     own = _weights(model)
     weights = {path: [own[position] for position in path.layers if position in own] for path in paths}
     if not (branches := [path for path in paths if weights[path] and not path.main]):
         return set()
     on_main = sum({bit for path in paths if path.main for bit in weights[path]})
     unavoidable = _on_every_route(model, own) & ~on_main
-    return {path for path in branches if weights[path][-1] & unavoidable}
+    calls = Counter(own.values())
+    alone = {path for path in branches if calls[weights[path][-1]] == 1 and _ends_side_by_side(model, path)}
+    return alone | {path for path in branches if weights[path][-1] & unavoidable}
+
+
+def _ends_side_by_side(model: Structure, path: Path) -> bool:
+    """As the members of an ensemble are stacked."""
+    if (join := model.onward[path.layers[-1]]) == model.end or model.mixed_later[join]:
+        return False
+    return model.layers[join].role == "other" and not model.layers[join].bent and model.children[join] == [model.end]
 
 
 def _weights(model: Structure) -> dict[int, int]:

@@ -38,6 +38,7 @@ WRAPPERS = {
     "rescaled": rescaled,
     "inpainting": lambda m, x: torch.where(x > 1, x, m.f(x)),
     "mirrored": lambda m, x: (m.f(x) + m.f(x.flip(1)).flip(1)) / 2,
+    "stacked with another": lambda m, x: torch.stack([m.f(x), m.other(x)], 1),
     "sample by sample": lambda m, x: torch.stack([m.f(sample) for sample in x]),
 }
 BEFORE_A_HEAD = {
@@ -58,7 +59,9 @@ def check_on_sequences(model):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_wrapped_network_is_judged_as_it_is_alone(name, wrapper):
     verdict, build = NETWORKS[name]
-    assert check_on_sequences(Net(WRAPPERS[wrapper], f=build())).verdict == verdict
+    assert (
+        check_on_sequences(Net(WRAPPERS[wrapper], f=build(), other=network().requires_grad_(False))).verdict == verdict
+    )
 
 
 @pytest.mark.parametrize("wrapper", BEFORE_A_HEAD)
@@ -67,6 +70,23 @@ def test_so_is_one_before_a_head(name, wrapper):
     verdict, build = NETWORKS[name]
     model = Net(BEFORE_A_HEAD[wrapper], f=build()[:-1], head=nn.Linear(64, 10))
     assert check_on_sequences(model).verdict == verdict
+
+
+def with_features(m, x):
+    return [x := layer(x) for layer in m.f]
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_so_is_one_that_returns_every_layers_output(name):
+    verdict, build = NETWORKS[name]
+    assert check_on_sequences(Net(with_features, f=build())).verdict == verdict
+
+
+def test_a_term_of_the_loss_on_a_hidden_layer_is_no_explosion():
+    def loss(outputs, _):
+        return 1e4 * outputs[3].square().mean() + outputs[-1].square().mean()
+
+    assert check(Net(with_features, f=network()), loss=loss).verdict == "pass"
 
 
 def test_the_indices_of_a_pool_are_no_skip():

@@ -1,13 +1,22 @@
 """The gradient along a path, in a form that can be compared from layer to layer."""
 
+from bisect import bisect_left
 from itertools import groupby, pairwise
 
 from initcheck.structure import Path, Structure
 
 
 def gradient_stretches(model: Structure, path: Path) -> list[list[tuple[int, float]]]:
-    """Runs of layers to compare. New layers and pretrained ones do not answer for each other."""
-    runs = (list(run) for _, run in groupby(_gradient_along(model, path), lambda pair: model.is_pretrained(pair[0])))
+    """Runs of layers to compare.
+
+    New layers and pretrained ones do not answer for each other, and a layer that the loss reads gets a gradient anew.
+    """
+    taps = [position for position in path.layers if position in model.tapped]
+
+    def kind(pair: tuple[int, float]) -> tuple[bool, int]:
+        return model.is_pretrained(pair[0]), bisect_left(taps, pair[0])
+
+    runs = (list(run) for _, run in groupby(_gradient_along(model, path), kind))
     return [run for run in runs if len(run) > 1]
 
 
