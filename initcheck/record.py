@@ -109,8 +109,8 @@ class Layer(NamedTuple):
 
     @property
     def damps(self) -> bool:
-        """It shrinks values and gradients by design: by averaging, or through gates that start half shut."""
-        return self.role in ("pool", "attention") or self.traits.activation in ("lstm", "gru")
+        """It shrinks values and gradients by design: by averaging or sharing out, or through gates that start half shut."""
+        return self.role in ("pool", "attention") or self.traits.activation in ("lstm", "gru", "softmax")
 
     @property
     def finite(self) -> bool:

@@ -40,7 +40,7 @@ class Structure:
                 self.children[parent].append(position)
         for sink in self.seen.sinks:
             self.children[sink].append(self.end)
-        self.onward = dominators.onward(self)
+        self.onward, self.tapped = dominators.onward(self)
 
     def upstream(self, positions: tuple[int, ...], *, up_to: tuple[Role, ...] = ()) -> set[int]:
         """These layers and all that feed them, as far back as the first with one of these roles."""
@@ -66,17 +66,14 @@ class Structure:
                 chains.append([])
             if not (self._adjusted(position) or position in self._detached):
                 chains[number].append(position)
-            after = self.onward[position]
-            if position in self.tapped and chains[number] and self._starts_at_input(chains[number][0]):
-                after = self.tapped[position]
-            arriving[after] = min(number, arriving.get(after, number))
+            arriving[self.onward[position]] = min(number, arriving.get(self.onward[position], number))
         kept = [chain for chain in chains if chain]
         paths = [
             Path(tuple(chain), main, plain=all(len(self.feeding(position)) < 2 for position in chain))
             for chain, main in zip(kept, self._are_main(kept), strict=True)
         ]
         wrapped = wrapping.whole_networks(self, paths)
-        return [path._replace(main=True, wrapped=True) if path in wrapped else path for path in paths]
+        return [path._replace(main=True, wrapped=True) if path in wrapped and not path.main else path for path in paths]
 
     def _are_main(self, chains: list[list[int]]) -> list[bool]:
         calls = Counter(name for position in self.live for name in self.layers[position].parameters)
@@ -84,6 +81,7 @@ class Structure:
         for chain in chains:
             own = Counter(name for position in chain for name in self.layers[position].parameters)
             shared, is_output = [calls[name] > count for name, count in own.items()], self.onward[chain[-1]] == self.end
+            is_output &= bool(own) or self.tapped.isdisjoint(self.layers[chain[0]].parents)
             main.append(self._starts_at_input(chain[0]) or (is_output and not any(shared)))
             repeated.append(is_output and all(shared))
         if any(self.layers[position].role in MIXING for chain in compress(chains, main) for position in chain):
@@ -95,11 +93,6 @@ class Structure:
         first = path.layers[0]
         forks = [] if self._starts_at_input(first) else [p for p in self.feeding(first) if p not in self.nudged]
         return pairwise((*forks[-1:], *path.layers))
-
-    @cached_property
-    def tapped(self) -> dict[int, int]:
-        """Hidden layers that the loss reads too, as it does returned features, and where a main path goes on."""
-        return dominators.past_taps(self)
 
     @cached_property
     def nudged(self) -> set[int]:

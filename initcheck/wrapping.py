@@ -1,7 +1,4 @@
-"""Branches that are the whole network: f in `x + f(x)`, in `x * f(x)`, and in a loop over a clip's frames.
-
-Nothing that learns goes round them, so they are judged as they would be alone.
-"""
+"""Branches that are the whole network, since nothing that learns goes round them. They are judged as if alone."""
 
 from collections import Counter
 from functools import reduce
@@ -10,22 +7,29 @@ from operator import and_
 from initcheck.record import MIXING
 lazy from initcheck.structure import Path, Structure
 
+_DEEP = 6  # weight layers; fewer may well start small on purpose, as an adapter or a detector's head does
+
 
 def whole_networks(model: Structure, paths: list[Path]) -> set[Path]:
-    """Branches whose last weights lie on every route to the loss, or to their own part of the output."""
+    """One network in a loop over frames or views. If deep, also f in `x + f(x)`, and the members of an ensemble."""
     own = _weights(model)
-    weights = {path: [own[position] for position in path.layers if position in own] for path in paths}
-    if not (branches := [path for path in paths if weights[path] and not path.main]):
+    weights = {path: {own[position] for position in path.layers if position in own} for path in paths}
+    on_main = {bit for path in paths if path.main for bit in weights[path]}
+    branches = {path: sum(bits) for path, bits in weights.items() if bits and bits.isdisjoint(on_main)}
+    if not branches:
         return set()
-    on_main = sum({bit for path in paths if path.main for bit in weights[path]})
-    unavoidable = _on_every_route(model, own) & ~on_main
-    calls = Counter(own.values())
-    alone = {path for path in branches if calls[weights[path][-1]] == 1 and _ends_side_by_side(model, path)}
-    return alone | {path for path in branches if weights[path][-1] & unavoidable}
+    always, if_any = _on_every_route(model, own, skips_count=True), _on_every_route(model, own, skips_count=False)
+    shared = sum(bit for bit, calls in Counter(own.values()).items() if calls > 1)
+
+    def is_whole(path: Path, bits: int) -> bool:
+        alone = not bits & ~if_any or (not bits & shared and _ends_side_by_side(model, path))
+        return not bits & ~always or (alone and bits.bit_count() >= _DEEP)
+
+    return {path for path, bits in branches.items() if is_whole(path, bits)}
 
 
 def _ends_side_by_side(model: Structure, path: Path) -> bool:
-    """As the members of an ensemble are stacked."""
+    """It is the only way to its part of the output."""
     if (join := model.onward[path.layers[-1]]) == model.end or model.mixed_later[join]:
         return False
     return model.layers[join].role == "other" and not model.layers[join].bent and model.children[join] == [model.end]
@@ -41,13 +45,13 @@ def _weights(model: Structure) -> dict[int, int]:
     }
 
 
-def _on_every_route(model: Structure, own: dict[int, int]) -> int:
-    """From an input to the loss. A route that meets no weight at all does not count."""
+def _on_every_route(model: Structure, own: dict[int, int], *, skips_count: bool) -> int:
+    """The weights on each route from an input to the loss. A skip is a route that meets none at all."""
     met: dict[int, int] = {}
     raw: set[int] = set()
 
     def on_all_to(parents: list[int], position: int) -> int:
-        counted = parents if model.mixed_later[position] or position in own else set(parents) - raw
+        counted = parents if skips_count or model.mixed_later[position] or position in own else set(parents) - raw
         return reduce(and_, (met[parent] for parent in counted)) if counted else 0
 
     for position in sorted(model.live):

@@ -66,8 +66,11 @@ def test_a_model_that_fits_real_values_is_kept(loss):
     assert "0.weight" in recipe.kept
 
 
-def test_an_answer_that_goes_round_the_weights_is_no_sign_of_training():
-    model, clean = Net(lambda m, x: x + m.body(x), body=mlp(8, scale=0.1)[:-2]), torch.randn(48, 64)
+@pytest.mark.parametrize(
+    "forward", [lambda m, x: x + m.body(x), lambda m, x: x + 0.1 * m.body(x)], ids=["sum", "tenth"]
+)
+def test_an_answer_that_goes_round_the_weights_is_no_sign_of_training(forward):
+    model, clean = Net(forward, body=mlp(8, scale=0.1)[:-2]), torch.randn(48, 64)
     recipe = initcheck.fix(model, clean + torch.randn(48, 64) / 10, clean, "mse")
     assert recipe.before.structure.record.loss.explained > 0.9
     assert (recipe.kept, "body.0.weight" in recipe.choices) == ((), True)

@@ -4,10 +4,9 @@ import pytest
 import torch
 from models import Net, check, edited, he, mlp, residual, rules_of
 from torch import nn
-from torch.nn import functional as F
 
 
-def network(depth=4, scale=1.0, last=1.0):
+def network(depth=5, scale=1.0, last=1.0):
     model = mlp(depth, scale=scale)
     model[-1] = he(nn.Linear(64, 64), last / 4)
     return model
@@ -89,13 +88,30 @@ def test_a_term_of_the_loss_on_a_hidden_layer_is_no_explosion():
     assert check(Net(with_features, f=network()), loss=loss).verdict == "pass"
 
 
-def test_the_indices_of_a_pool_are_no_skip():
+@pytest.mark.parametrize("attached", [False, True], ids=["returned", "in the loss"])
+def test_what_is_read_inside_the_blocks_leaves_the_stream_whole(attached):
     def forward(m, x):
-        pooled, places = F.max_pool1d(m.stem(x), 2, return_indices=True)
-        return m.head(F.max_unpool1d(m.f(pooled), places, 2))
+        x, choices = m.stem(x), []
+        for block in m.blocks:
+            choices.append(block.router(x).softmax(-1))
+            x = x + block.expert(x) * choices[-1][..., :1] / 30
+        scores = m.head(x)
+        return scores.square().mean() + sum(c.square().mean() for c in choices) if attached else (scores, choices)
 
-    model = Net(forward, stem=he(nn.Linear(64, 128)), f=network(20, 0.5), head=nn.Linear(128, 10))
-    assert check_on_sequences(model).verdict == "fail"
+    blocks = nn.ModuleList(Net(None, router=nn.Linear(64, 8), expert=network(1)) for _ in range(4))
+    report = check_on_sequences(Net(forward, stem=nn.Linear(64, 64), blocks=blocks, head=nn.Linear(64, 10)))
+    assert report.verdict == "pass"
+    on_main = [layer["kind"] for layer in report.to_dict()["layers"] if layer["main_path"]]
+    assert on_main[:7] == ["input", "Linear", "add", "add", "add", "add", "Linear"]
+
+
+def test_a_short_branch_may_start_small_on_purpose():
+    assert check_on_sequences(residual(network(1, scale=0.01, last=0.01))).verdict != "fail"
+
+
+def test_a_softmax_may_share_out_its_input():
+    model = nn.Sequential(he(nn.Linear(64, 512)), nn.Softmax(-1), nn.Linear(512, 10))
+    assert "activation-jump" not in rules_of(check(model))
 
 
 @pytest.mark.parametrize(

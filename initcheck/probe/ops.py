@@ -19,7 +19,7 @@ METADATA = _names(
 )
 QUERIES = METADATA | _names("item tolist bool int_ format repr")
 # Only the first argument's values reach the result.
-FIRST_ONLY = _names("to type_as view_as expand_as reshape_as max_unpool1d max_unpool2d max_unpool3d")
+FIRST_ONLY = _names("to type_as view_as expand_as reshape_as")
 SHAPE_ONLY = _names(
     "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full "
     "new_tensor new"

@@ -99,9 +99,8 @@ def _fits_the_labels(model: Structure) -> bool:
 def _fits_the_values(model: Structure) -> bool:
     """A way round the head may carry the answer with no training, as it does in a denoiser."""
     heads = [model.matrix_at(position) for position in model.seen.outputs or model.seen.sinks]
-    unbypassed = model.on_main.difference(*(path.layers for path in model.paths if path.wrapped))
-    through_head = any(head and model.place(head) in model.heads & unbypassed for head in heads)
-    return through_head and model.record.loss.explained > _EXPLAINED
+    through_head = any(head and model.place(head) in model.heads & model.on_main for head in heads)
+    return through_head and not any(path.wrapped for path in model.paths) and model.record.loss.explained > _EXPLAINED
 
 
 def _new_at_the_end(model: Structure, score: _Score, trained: set[str]) -> set[str]:

@@ -11,7 +11,7 @@ def gradient_stretches(model: Structure, path: Path) -> list[list[tuple[int, flo
 
     New layers and pretrained ones do not answer for each other, and a layer that the loss reads gets a gradient anew.
     """
-    taps = [position for position in path.layers if position in model.tapped]
+    taps = sorted(model.tapped)
 
     def kind(pair: tuple[int, float]) -> tuple[bool, int]:
         return model.is_pretrained(pair[0]), bisect_left(taps, pair[0])
