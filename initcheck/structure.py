@@ -89,9 +89,10 @@ class Structure:
         return list(map(max, main, repeated, strict=True))  # one network, run on several views of one input
 
     def steps(self, path: Path) -> Iterator[tuple[int, int]]:
-        """Each layer of a path after the one before it, from the fork where the path begins."""
+        """Each layer of a path after the one before it, from the fork where it begins. Of several, the most like it."""
         first = path.layers[0]
         forks = [] if self._starts_at_input(first) else [p for p in self.feeding(first) if p not in self.nudged]
+        forks.sort(key=lambda fork: _likeness(self.layers[fork].std, self.layers[first].std))
         return pairwise((*forks[-1:], *path.layers))
 
     @cached_property
@@ -313,6 +314,10 @@ class Structure:
         while self.layers[position].role == "adjust" and self.feeding(position):
             position = self.feeding(position)[0]
         return not self.feeding(position)
+
+
+def _likeness(first: float, second: float) -> float:
+    return min(first / second, second / first) if first and second else 0.0
 
 
 def role_of(name: str) -> str:

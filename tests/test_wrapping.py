@@ -105,6 +105,16 @@ def test_what_is_read_inside_the_blocks_leaves_the_stream_whole(attached):
     assert on_main[:7] == ["input", "Linear", "add", "add", "add", "add", "Linear"]
 
 
+def test_a_masked_signal_is_compared_with_the_signal_and_not_the_mask():
+    def separate(m, x):
+        signal = m.encode(x)
+        return torch.stack([m.decode(signal * mask) for mask in m.masks(signal).relu().chunk(2, -1)], 1)
+
+    masks = nn.Sequential(nn.LayerNorm(64), he(nn.Linear(64, 128)))
+    model = Net(separate, encode=he(nn.Linear(64, 64)), masks=masks, decode=nn.Linear(64, 64))
+    assert check(model, torch.randn(48, 64) / 20, loss=None).verdict != "fail"
+
+
 def test_a_short_branch_may_start_small_on_purpose():
     assert check_on_sequences(residual(network(1, scale=0.01, last=0.01))).verdict != "fail"
 
