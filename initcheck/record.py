@@ -109,7 +109,7 @@ class Layer(NamedTuple):
 
     @property
     def damps(self) -> bool:
-        """It shrinks values and gradients by design: by averaging or sharing out, or through gates that start half shut."""
+        """It shrinks values and gradients by design: it averages, shares out, or has gates that start half shut."""
         return self.role in ("pool", "attention") or self.traits.activation in ("lstm", "gru", "softmax")
 
     @property
