@@ -102,6 +102,19 @@ def test_transformers_by_type_folder_and_config(run_json, gpt2):
     assert len(run_json("saved", "--set", "model.args.num_hidden_layers=1")["layers"]) < len(by_type["layers"])
 
 
+def test_a_type_with_several_classes_is_built(run_json):
+    assert run_json("hf:deit", "--set", "model.args={num_hidden_layers: 1, image_size: 32}")["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("speech_to_text", "nothing says what"), ("canine", "nothing says what"), ("encodec", "input was guessed")],
+)
+def test_an_input_that_cannot_be_guessed_is_asked_for(cli, kind, said):
+    result = cli("run", f"hf:{kind}", *(["--set", "model.args.num_hidden_layers=1"] if kind == "canine" else []))
+    assert (result.exit_code, said in result.stderr) == (2, True)
+
+
 def test_fine_tuning_with_a_new_head_or_lora(run_json, gpt2):
     gpt2.save_pretrained("saved")
     head = ("--set", "model.task=SequenceClassification", "--set", "model.args={num_labels: 3, pad_token_id: 0}")

@@ -416,6 +416,21 @@ def test_an_idle_layer_is_not_blamed_for_the_gradient_of_the_others(forward):
     ]
 
 
+@pytest.mark.parametrize(
+    "masked",
+    [lambda x, token, at: torch.where(at, token, x), lambda x, token, at: x * ~at + token.expand_as(x) * at],
+    ids=["where", "weighted"],
+)
+@pytest.mark.parametrize("shape", [(64,), (1, 64)], ids=str)
+def test_a_token_that_this_batch_does_not_use_only_warns(masked, shape):
+    def forward(m, x):
+        return m.body(masked(m.stem(x), m.token, x[:, :1] > 99))
+
+    model = Net(forward, stem=he(nn.Linear(64, 64)), token=nn.Parameter(torch.zeros(shape)), body=mlp())
+    report = check(model)
+    assert (report.verdict, report.causes[0].where) == ("warn", ("token",))
+
+
 def taught(m, x):
     with torch.no_grad():
         hint = m.hidden[0](x)

@@ -53,7 +53,7 @@ class Session:
             with user_code(source):
                 built = build(source, device, sharded=self.sharded)
                 capped = memory.capped() if device.type == "cpu" else nullcontext()
-                with capped, GatheredOnUse() if self.sharded else nullcontext():
+                with capped, GatheredOnUse() if self.sharded else nullcontext(), _about_a_guess(source):
                     yield built
 
     def failure(self, target: str, error: BaseException) -> Report:
@@ -61,6 +61,18 @@ class Session:
             traceback.print_exception(error)
         unforeseen = "" if isinstance(error, InitcheckError) or self.verbose else " (--verbose shows where)"
         return Report(target, error=describe(error) + unforeseen)
+
+
+@contextmanager
+def _about_a_guess(source: Source) -> Iterator[None]:
+    """When the model raises on an input that its library only hinted at."""
+    try:
+        yield
+    except InitcheckError as error:
+        if source.spec.is_fed or error.__cause__ is None:
+            raise
+        hint = "The input was guessed from the model's config. For another, give `input`, `inputs` or `data`."
+        raise InitcheckError(f"{error}\n{hint}") from error
 
 
 def release(report: Report) -> None:

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import Parameter
+from initcheck.record import Layer, Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Skipped, needs_whole_pass, rule
 from initcheck.settings import Thresholds
@@ -72,6 +72,12 @@ def _choosing(model: Structure) -> set[int]:
     return found
 
 
+def _is_masked_out(parameter: Parameter, layer: Layer) -> bool:
+    """As a mask token is: it acts on no activation, and the gradient gets as far as the place where it enters."""
+    job = parameter.use.job
+    return bool(layer.grad_norm) and (job == "other" or (job == "gain" and not layer.parents))
+
+
 def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -> Iterator[Hit]:
     seen = model.record.opened
     modules, roles = {p.module for p in reached}, {role_of(p.name) for p in reached}
@@ -102,6 +108,10 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
             yield Hit("fail", (name,), message, 0, 0, f"{freeze}; else remove the detach", position, "cut", causes=())
+        elif _is_masked_out(parameter, seen.layers[position]):
+            message = f"the gradient of {name} is exactly zero for this batch"
+            fix = f"{freeze}; else check with a batch that uses it"
+            yield Hit("warn", (name,), message, 0, 0, fix, position, "masked", aside=True, causes=causes)
         elif name in zeros and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
             fix = (

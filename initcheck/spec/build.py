@@ -161,7 +161,7 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
 def _completed(source: Source, model: nn.Module, batch: Any, needs_inputs: bool) -> Source:
     """Adds what the model's library tells and the spec leaves out."""
     spec, told = source.spec, libraries.told_by_library(model)
-    fed = bool(spec.input or spec.inputs or spec.data)
+    fed = spec.is_fed
     changes = {} if fed else {key: value for key, value in told.items() if key != "loss"}
     if needs_inputs and not (fed or changes):
         raise InitcheckError(

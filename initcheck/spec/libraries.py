@@ -44,6 +44,7 @@ def from_transformers(source: Source) -> nn.Module:
         if not hasattr(plain, key):
             raise InitcheckError(f"{type(plain).__name__} has no {key!r}.{nearest(key, plain.to_dict())}")
     config = load_config(**{plain.attribute_map.get(key, key): value for key, value in model.args.items()})
+    config.architectures = config.architectures or []  # transformers walks it for a type with several classes
     auto = _auto_class(transformers, config, model.task)
     if model.pretrained:
         new_head = "num_labels" in model.args
@@ -114,14 +115,14 @@ def _told_by_transformers(model: Any) -> dict[str, Any]:
     text = config.get_text_config()
     tokens = {"shape": [min(_SEQUENCE, getattr(text, "max_position_embeddings", None) or _SEQUENCE)]}
     tokens["tokens"] = getattr(text, "vocab_size", None)  # type: ignore[assignment]
-    if main == "input_ids":
+    if main == "input_ids" and tokens["tokens"]:
         inputs[main] = tokens
     elif main == "pixel_values":
         size = getattr(config, "image_size", 224)
         inputs[main] = {"shape": [getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)]}
     elif main == "input_values":
         inputs[main] = {"shape": [16000]}
-    elif main == "input_features" and hasattr(config, "max_source_positions"):
+    elif main == "input_features" and all(hasattr(config, key) for key in ("num_mel_bins", "max_source_positions")):
         inputs[main] = {"shape": [config.num_mel_bins, 2 * config.max_source_positions]}
     else:
         return {}

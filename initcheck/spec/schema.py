@@ -232,3 +232,7 @@ class Spec(Strict):
     pythonpath: Names = Field([], description="Folders to import from, relative to the spec.")
     thresholds: Thresholds = Field(default_factory=Thresholds)
     ignore: list[Ignore] = []
+
+    @property
+    def is_fed(self) -> bool:
+        return bool(self.input or self.inputs or self.data)
