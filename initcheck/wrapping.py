@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import reduce
-from operator import and_
+from operator import and_, or_
 
 from initcheck.record import MIXING
 lazy from initcheck.structure import Path, Structure
@@ -18,7 +18,7 @@ def whole_networks(model: Structure, paths: list[Path]) -> set[Path]:
     branches = {path: sum(bits) for path, bits in weights.items() if bits and bits.isdisjoint(on_main)}
     if not branches:
         return set()
-    always, if_any = _on_every_route(model, own, skips_count=True), _on_every_route(model, own, skips_count=False)
+    always, if_any = _on_every_route(model, own, strict=True), _on_every_route(model, own, strict=False)
     shared = sum(bit for bit, calls in Counter(own.values()).items() if calls > 1)
 
     def is_whole(path: Path, bits: int) -> bool:
@@ -45,14 +45,19 @@ def _weights(model: Structure) -> dict[int, int]:
     }
 
 
-def _on_every_route(model: Structure, own: dict[int, int], *, skips_count: bool) -> int:
-    """The weights on each route from an input to the loss. A skip is a route that meets none at all."""
+def _on_every_route(model: Structure, own: dict[int, int], *, strict: bool) -> int:
+    """The weights on each route from an input to the loss.
+
+    Unless `strict`, two things after the last weights are no way round them: a route that meets none, and a factor.
+    """
     met: dict[int, int] = {}
     raw: set[int] = set()
 
     def on_all_to(parents: list[int], position: int) -> int:
-        counted = parents if skips_count or model.mixed_later[position] or position in own else set(parents) - raw
-        return reduce(and_, (met[parent] for parent in counted)) if counted else 0
+        late = not (strict or model.mixed_later[position] or position in own)
+        counted = set(parents) - raw if late else parents
+        needs_all = late and position != model.end and model.layers[position].role == "product"
+        return reduce(or_ if needs_all else and_, (met[parent] for parent in counted)) if counted else 0
 
     for position in sorted(model.live):
         parents = model.feeding(position)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import Net, check, mlp, rules_of, same, snapshot
+from models import DEEP_MODELS, Net, check, mlp, rules_of, same, snapshot
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
@@ -208,6 +208,22 @@ def test_a_diffusers_unet_with_a_timestep(run_json, write):
         loss: mse
     """
     assert run_json(write("unet.yaml", spec))["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("kind", DEEP_MODELS)
+def test_an_exported_model_is_followed_as_the_original_is(kind):
+    def weight_layers(report):
+        return [
+            figure for layer in report.structure.layers if layer.role == "weight" for figure in (layer.mean, layer.std)
+        ]
+
+    model, inputs = DEEP_MODELS[kind](2)
+    exported = torch.export.export(model, (inputs,)).module()
+    before, ours, theirs = snapshot(exported), check(exported, inputs), check(model, inputs)
+    assert ours.verdict == theirs.verdict
+    assert weight_layers(ours)[-2:] == pytest.approx(weight_layers(theirs)[-2:], rel=1e-4)
+    assert len(weight_layers(ours)) >= len(weight_layers(theirs))
+    assert same(snapshot(exported), before)
 
 
 def test_a_hydra_config(run_json, write):

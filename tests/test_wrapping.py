@@ -34,6 +34,7 @@ WRAPPERS = {
     "alone": lambda m, x: m.f(x),
     "skip": lambda m, x: x + m.f(x),
     "gate": lambda m, x: x * m.f(x).sigmoid(),
+    "gated by another": lambda m, x: m.f(x) * m.other(x).sigmoid(),
     "rescaled": rescaled,
     "inpainting": lambda m, x: torch.where(x > 1, x, m.f(x)),
     "mirrored": lambda m, x: (m.f(x) + m.f(x.flip(1)).flip(1)) / 2,

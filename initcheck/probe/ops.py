@@ -30,7 +30,7 @@ SAME_VALUES = RESHAPES | _names(
     "to type type_as float double half bfloat16 cpu cuda contiguous clone detach data squeeze unsqueeze "
     "transpose t T mT permute movedim swapaxes pixel_shuffle pixel_unshuffle"
 )
-SELECTIONS = _names("getitem chunk split unbind narrow select expand expand_as repeat index_select")
+SELECTIONS = _names("getitem chunk split unbind narrow slice select expand expand_as repeat index_select")
 SUMS = _names("add radd sub rsub")
 PRODUCTS = _names("mul rmul div truediv true_divide")
 MATMULS = _names("matmul rmatmul mm bmm addmm baddbmm einsum tensordot grouped_mm")
@@ -83,7 +83,7 @@ _IN_PLACE = _names("__iadd__ __isub__ __imul__ __itruediv__ __idiv__")
 @lru_cache(maxsize=4096)
 def identify(function: Any) -> tuple[str, bool]:
     """The function's plain name, and whether it writes into its first argument."""
-    name = getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "").partition(".")[0]  # an exported model calls `add_.Tensor`
     if name == "__get__":
         return getattr(function.__self__, "__name__", ""), False
     if name == "__set__":
