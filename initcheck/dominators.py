@@ -15,20 +15,24 @@ def onward(model: Structure) -> tuple[list[int], set[int]]:
         return child != model.end and (model.layers[child].role in MIXING or model.mixed_later[child])
 
     found, tapped = [model.end] * (model.end + 1), set()
+    last = found.copy()  # for each layer, the last on its way to the loss
+
+    def meeting(children: list[int]) -> int:
+        at, *others = children
+        if any(last[other] != last[at] for other in others):  # this spares a walk through all later layers
+            return model.end
+        for other in others:
+            while at != other:
+                at, other = (found[at], other) if at < other else (at, found[other])
+        return at
+
     for position in sorted(model.live, reverse=True):
         children = model.children[position]
         # A sine and a cosine of the same values are one step.
         waves = all(child != model.end and model.layers[child].traits.activation == "sin" for child in children)
-        found[position] = _meeting(children[:1] if waves else children, found)
-        if found[position] == model.end and 0 < len(going_on := list(filter(learns, children))) < len(children):
-            found[position] = _meeting(going_on, found)
+        after = meeting(children[:1] if waves else children)
+        if after == model.end and 0 < len(going_on := list(filter(learns, children))) < len(children):
+            after = meeting(going_on)
             tapped.add(position)
+        found[position], last[position] = after, position if after == model.end else last[after]
     return found, tapped
-
-
-def _meeting(children: list[int], onward: list[int]) -> int:
-    meeting, *others = children
-    for other in others:
-        while meeting != other:
-            meeting, other = (onward[meeting], other) if meeting < other else (meeting, onward[other])
-    return meeting

@@ -1,6 +1,7 @@
 """Branches that are the whole network, since nothing that learns goes round them. They are judged as if alone."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import reduce
 from operator import and_, or_
 
@@ -14,12 +15,12 @@ def whole_networks(model: Structure, paths: list[Path]) -> set[Path]:
     """One network in a loop over frames or views. If deep, also f in `x + f(x)`, and the members of an ensemble."""
     own = _weights(model)
     weights = {path: {own[position] for position in path.layers if position in own} for path in paths}
-    on_main = {bit for path in paths if path.main for bit in weights[path]}
-    branches = {path: sum(bits) for path, bits in weights.items() if bits and bits.isdisjoint(on_main)}
+    on_main = {number for path in paths if path.main for number in weights[path]}
+    branches = {path: _bits(numbers) for path, numbers in weights.items() if numbers and numbers.isdisjoint(on_main)}
     if not branches:
         return set()
     always, if_any = _on_every_route(model, own, strict=True), _on_every_route(model, own, strict=False)
-    shared = sum(bit for bit, calls in Counter(own.values()).items() if calls > 1)
+    shared = _bits(number for number, calls in Counter(own.values()).items() if calls > 1)
 
     def is_whole(path: Path, bits: int) -> bool:
         alone = not bits & ~if_any or (not bits & shared and _ends_side_by_side(model, path))
@@ -36,13 +37,18 @@ def _ends_side_by_side(model: Structure, path: Path) -> bool:
 
 
 def _weights(model: Structure) -> dict[int, int]:
-    """A bit for each layer that mixes features, which the other calls of its weights share."""
+    """A number for each layer that mixes features, which the other calls of its weights share."""
     numbers: dict[tuple[str, ...], int] = {}
     return {
-        position: 1 << numbers.setdefault(layer.parameters, len(numbers))
+        position: numbers.setdefault(layer.parameters, len(numbers))
         for position, layer in enumerate(model.layers)
         if layer.parameters and layer.role in MIXING
     }
+
+
+def _bits(numbers: Iterable[int]) -> int:
+    """As a set that is cheap to keep for every layer."""
+    return sum(1 << number for number in numbers)
 
 
 def _on_every_route(model: Structure, own: dict[int, int], *, strict: bool) -> int:
@@ -61,7 +67,7 @@ def _on_every_route(model: Structure, own: dict[int, int], *, strict: bool) -> i
 
     for position in sorted(model.live):
         parents = model.feeding(position)
-        met[position] = on_all_to(parents, position) | own.get(position, 0)
+        met[position] = on_all_to(parents, position) | (1 << own[position] if position in own else 0)
         if position not in own and raw.issuperset(parents):
             raw.add(position)
     return on_all_to([sink for sink in model.seen.sinks if model.layers[sink].from_input], model.end)
