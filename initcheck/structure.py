@@ -73,7 +73,7 @@ class Structure:
             for chain, main in zip(kept, self._are_main(kept), strict=True)
         ]
         wrapped = wrapping.whole_networks(self, paths)
-        return [path._replace(main=True, wrapped=True) if path in wrapped and not path.main else path for path in paths]
+        return [path._replace(main=True, wrapped=True) if path in wrapped else path for path in paths]
 
     def _are_main(self, chains: list[list[int]]) -> list[bool]:
         calls = Counter(name for position in self.live for name in self.layers[position].parameters)

@@ -54,16 +54,17 @@ def _bits(numbers: Iterable[int]) -> int:
 def _on_every_route(model: Structure, own: dict[int, int], *, strict: bool) -> int:
     """The weights on each route from an input to the loss.
 
-    Unless `strict`, two things after the last weights are no way round them: a route that meets none, and a factor.
+    Unless `strict`, a factor without weights is no way round them. Nor, after the last weights, is any other factor,
+    or a route that meets none.
     """
     met: dict[int, int] = {}
     raw: set[int] = set()
 
     def on_all_to(parents: list[int], position: int) -> int:
         late = not (strict or model.mixed_later[position] or position in own)
-        counted = set(parents) - raw if late else parents
-        needs_all = late and position != model.end and model.layers[position].role == "product"
-        return reduce(or_ if needs_all else and_, (met[parent] for parent in counted)) if counted else 0
+        multiplies = not strict and position != model.end and model.layers[position].role == "product"
+        counted = set(parents) - raw if late or multiplies else parents
+        return reduce(or_ if late and multiplies else and_, (met[parent] for parent in counted)) if counted else 0
 
     for position in sorted(model.live):
         parents = model.feeding(position)

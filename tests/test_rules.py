@@ -431,6 +431,13 @@ def test_a_token_that_this_batch_does_not_use_only_warns(masked, shape):
     assert (report.verdict, report.causes[0].where) == ("warn", ("token",))
 
 
+def test_two_zero_factors_of_an_update_to_a_matrix_are_no_idle_token():
+    base = he(nn.Linear(64, 64)).requires_grad_(False)
+    factors = {"b": nn.Parameter(torch.zeros(64, 4)), "a": nn.Parameter(torch.zeros(4, 64))}
+    adapted = Net(lambda m, x: F.linear(x, m.base.weight + m.b @ m.a), base=base, **factors)
+    assert check(mlp().insert(2, adapted).insert(3, nn.ReLU())).verdict == "fail"
+
+
 def taught(m, x):
     with torch.no_grad():
         hint = m.hidden[0](x)

@@ -6,7 +6,7 @@ from models import Net, check, edited, he, mlp, residual, rules_of
 from torch import nn
 
 
-def network(depth=5, scale=1.0, last=1.0):
+def network(depth=6, scale=1.0, last=1.0):
     model = mlp(depth, scale=scale)
     model[-1] = he(nn.Linear(64, 64), last / 4)
     return model
@@ -44,6 +44,7 @@ WRAPPERS = {
 BEFORE_A_HEAD = {
     "masked mean": masked_mean,
     "masked fill": lambda m, x: m.head(m.f(x).masked_fill((x == 0).all(-1, keepdim=True), 0)),
+    "weighted": lambda m, x: m.head(m.f(x) * x.std(1, keepdim=True)),
     "last step": lambda m, x: m.head(m.f(x)[torch.arange(len(x)), x.any(-1).sum(1) - 1]),
     "neighbours": lambda m, x: m.head(m.f(x).gather(1, x.topk(9, 1).indices)),
     "frame by frame": lambda m, x: m.head(torch.stack([m.f(frame) for frame in x.unbind(1)], 1)),

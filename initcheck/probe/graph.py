@@ -104,10 +104,8 @@ class Graph:
             reading = self.meter.read(name, tensor, values, axis)
             self.await_gradient(tensor, reading)
         units = values.shape[axis] if values.ndim > 1 else 1
-        shape, learned = (
-            tuple(tensor.shape),
-            tensor.requires_grad or bool(parameters) or not self.is_raw(source.parents),
-        )
+        shape = tuple(tensor.shape)
+        learned = tensor.requires_grad or bool(parameters) or not self.is_raw(source.parents)
         node = Node(name, module, op, role, source, parameters, shape, units, tensor.dtype, reading, traits, learned)
         if tensor.dtype == torch.float16:
             node.pending["peak"] = torch.linalg.vector_norm(values, math.inf)

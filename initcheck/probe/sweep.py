@@ -83,14 +83,16 @@ def _unregistered(tracer: Tracer) -> tuple[str, ...]:
     """One that no attribute holds was made inside forward, and is named by the module that used it."""
     anatomy = tracer.anatomy
     # A teacher under no_grad was never to train. A reentrant checkpoint runs so too, and then gives a gradient.
-    strangers = [(t, user) for key, (t, user) in tracer.strangers.items() if key in tracer.differentiated or _grad(t)]
+    strangers = [
+        (t, user) for key, (t, user) in tracer.strangers.items() if key in tracer.differentiated or _has_grad(t)
+    ]
     # A frozen weight in a new wrapper, as DoRA makes one, was never to train.
     frozen = {address(p) for p in anatomy.parameters.values() if not p.requires_grad} if strangers else set()
     lost = [(tensor, user) for tensor, user in strangers if not address(tensor) or address(tensor) not in frozen]
     return tuple(dict.fromkeys(anatomy.holder(tensor) or user or "forward" for tensor, user in lost))
 
 
-def _grad(tensor: Tensor) -> bool:
+def _has_grad(tensor: Tensor) -> bool:
     return tensor.is_leaf and tensor.grad is not None
 
 

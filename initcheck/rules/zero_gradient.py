@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import Layer, Parameter
+from initcheck.record import MIXING, Layer, Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Skipped, needs_whole_pass, rule
 from initcheck.settings import Thresholds
@@ -10,6 +10,7 @@ from initcheck.structure import Structure, role_of
 
 # A scale that is merely off leaves some gradient.
 _BLOCKING = ("uninitialized", "symmetry", "norm-gain", "dead-relu", "saturation", "activation-jump", "non-finite")
+_FREEZE = "or, if it is not to train, call requires_grad_(False) on it"
 
 
 @rule(explains={"gradient-flow", "gradient-band", "unstable-steps"}, anywhere=True)
@@ -74,8 +75,8 @@ def _choosing(model: Structure) -> set[int]:
 
 def _is_masked_out(parameter: Parameter, layer: Layer) -> bool:
     """As a mask token is: it acts on no activation, and the gradient gets as far as the place where it enters."""
-    job = parameter.use.job
-    return bool(layer.grad_norm) and (job == "other" or (job == "gain" and not layer.parents))
+    job, in_a_matrix = parameter.use.job, layer.role in MIXING and parameter.name in layer.parameters
+    return bool(layer.grad_norm) and ((job == "other" and not in_a_matrix) or (job == "gain" and not layer.parents))
 
 
 def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -> Iterator[Hit]:
@@ -103,14 +104,14 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
                 yield Hit("warn", (name,), message, 0, 0, freeze, kind="unused", aside=True, causes=())
         elif name not in seen.grad_norms and position in choosing:
             message = f"{name} only helps to pick indices, which pass no gradient, so this loss never trains it"
-            fix = f"{freeze}; else give it a loss of its own"
+            fix = f"give it a loss of its own; {_FREEZE}"
             yield Hit("warn", (name,), message, 0, 0, fix, position, "picks", aside=True, causes=())
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
-            yield Hit("fail", (name,), message, 0, 0, f"{freeze}; else remove the detach", position, "cut", causes=())
+            yield Hit("fail", (name,), message, 0, 0, f"remove the detach; {_FREEZE}", position, "cut", causes=())
         elif _is_masked_out(parameter, seen.layers[position]):
             message = f"the gradient of {name} is exactly zero for this batch"
-            fix = f"{freeze}; else check with a batch that uses it"
+            fix = f"check with a batch that uses it; {_FREEZE}"
             yield Hit("warn", (name,), message, 0, 0, fix, position, "masked", aside=True, causes=causes)
         elif name in zeros and position not in dropped:
             message = f"{name} is zero and so is its gradient, so it stays zero"
