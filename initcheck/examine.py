@@ -41,9 +41,8 @@ def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> 
         with _collector_paused():
             record = probe(case.model, case.task, case.build)
         if steps and not record.start.cut_short:
-            record = replace(
-                record, steps=take_steps(materialized(case.model, case.task), case.task, steps, case.optimizer)
-            )
+            task = case.task.redrawn(record.redrawn)
+            record = replace(record, steps=take_steps(materialized(case.model, task), task, steps, case.optimizer))
     if baseline:
         names = {stored.name for stored in baseline.parameters}
         if names and record.parameters and names.isdisjoint(record.parameters):

@@ -65,6 +65,10 @@ class Traits(NamedTuple):
     forget_bias: float | None = None
     fixed_term: float | None = None  # RMS of a term of a sum that depends on no input or parameter
     peak: float | None = None  # the largest magnitude, measured in float16 only
+    # Of what a first weight layer reads, where the model has shifted or rescaled the batch on the way.
+    given_mean: float | None = None
+    given_std: float | None = None
+    given_spread: float | None = None
 
 
 class Layer(NamedTuple):
@@ -271,6 +275,7 @@ class Record:
     device: str
     build: Build
     varied_batch: bool = True
+    redrawn: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # input: the mean and std that suit it
     gates: tuple[str, ...] = ()
     unfilled: Mapping[str, bool] = field(default_factory=dict)  # name: whether the pass read it
     unregistered: tuple[str, ...] = ()

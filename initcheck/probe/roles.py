@@ -45,10 +45,24 @@ class Meaning:
 
 def meaning(call: Call, graph: Graph) -> Meaning:
     if reader := _READERS.get(call.op):
-        return reader(call, graph)
+        found = reader(call, graph)
+        if found.role in ("weight", "recurrent") and not call.operands[0][1].exact:
+            found.pending |= _reworked_batch(call, graph)
+        return found
     if "pool" in call.op:
         return Meaning("pool", linear="max" not in call.op)
     return _custom(call) or Meaning(linear=call.op in ops.LINEAR, uses=_all_as("other", call))
+
+
+def _reworked_batch(call: Call, graph: Graph) -> dict[str, Tensor]:
+    """Arithmetic with constants makes no layer, so its result is measured where weights first read it."""
+    for tensor, tag in call.flowing[:1]:
+        dense = tensor.layout == torch.strided and tensor.is_floating_point() and tensor.numel() > 1
+        if dense and not (tag.exact or tag.bent) and len(tag.parents) < 2 and graph.is_raw(tag.parents):
+            std, mean = torch.std_mean(values := tensor.detach().float())
+            spread = samples.grid(values, graph.batch, values.ndim - 1).diff(dim=0).square().mean().div(2).sqrt()
+            return {"given_mean": mean, "given_std": std, "given_spread": spread}
+    return {}
 
 
 def _custom(call: Call) -> Meaning | None:

@@ -30,6 +30,7 @@ class Task:
     class_prior: tuple[float, ...] | None = None
     batch_axis: int | None = None  # None: not said, and taken to be 0
     real: bool = True
+    guessed: frozenset[str] = frozenset()  # inputs that are standard normal because only their shape is known
     train: bool = True
     autocast: torch.dtype | None = None
     seed: int = 0
@@ -60,6 +61,16 @@ class Task:
     def changed(self, change: Callable[[Tensor], Tensor]) -> Task:
         args, kwargs, targets = map_tensors(change, (self.args, self.kwargs, self.targets))
         return replace(self, args=args, kwargs=kwargs, targets=targets)
+
+    def redrawn(self, draws: Mapping[str, tuple[float, float]]) -> Task:
+        """With this mean and std for each of these guessed inputs."""
+
+        def moved(name: str, value: Any) -> Any:
+            return draws[name][0] + draws[name][1] * value if name in draws else value
+
+        args = tuple(moved("input", value) for value in self.args)
+        kwargs = {name: moved(name, value) for name, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs, guessed=frozenset())
 
     def copied_to(self, device: torch.device) -> Task:
         """With tensors of its own, since a model may write into its inputs."""

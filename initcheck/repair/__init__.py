@@ -66,7 +66,7 @@ def _trials(bench: _Workbench, before: Report) -> Iterator[_Trial]:
             return
         bench.apply(trial.choices)
     if trial.report.causes and (sizes := conventional.target_sizes(model, trial.choices)):
-        factors = calibrate(bench.case.model, bench.case.task, sizes)
+        factors = calibrate(bench.case.model, bench.case.task.redrawn(model.record.redrawn), sizes)
         yield bench.attempt(
             "Each weight gets the scheme for what follows it, calibrated on the batch",
             conventional.scaled(choices, factors),

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,6 +9,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _LUCK = 4.0  # nats over a batch, by which a fresh head may beat the best constant guess
+_SMALL_TABLE = 1e-3
 _USABLE = 0.2  # the signal after a norm whose epsilon damps it
 
 
@@ -26,9 +28,9 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## When it is fine
     These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
-    and sigmoid gates; a small head, or one that fits the labels; a lookup; a first layer or a norm that brings
-    its input to unit size; a rise that ends below 0.1. These only warn: one drop on a residual stream, and the rise
-    at a sum over positions.
+    and sigmoid gates; a small head, or one that fits the labels; a lookup, or a learned vector for each
+    number, as tabular models have; a first layer or a norm that brings its input to unit size; a rise that ends below
+    0.1. These only warn: one drop on a residual stream, and the rise at a sum over positions.
     """
     needs_forward(model)
     for path in model.main_paths:
@@ -78,6 +80,8 @@ def _excuse(model: Structure, source: int, position: int, change: float, limits:
         return "another input joins there"
     if layer.role == "embedding" or (layer.std > 0 and source not in layer.parents and _reads_lookups(model, position)):
         return "a lookup sets a scale of its own"
+    if layer.role == "gain" and math.prod(layer.shape) > math.prod(before.shape) and _SMALL_TABLE < layer.std < 1:
+        return "it makes a vector of each value, at a scale of its own"
     if (after := model.activation_after(position)) and after.sets_scale and after.std > 0.1:
         return "the sine after it sets the scale"
     norm = model.next_norm[position] if model.normalized_at_once(position) else None

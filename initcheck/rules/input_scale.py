@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
-from initcheck.rules.base import SYMPTOMS, Hit, Severity, number, rule
+from initcheck.preprocessing import Arrival, arrivals
+from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
@@ -14,27 +15,36 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     An input whose RMS is over 10 or under 0.01, unless the first weight layer's output is back in range
-    or is normalized.
+    or is normalized. So is one that the model itself rescales 10x (`activation_jump`), away from unit size.
 
     ## Why it matters
     Every scheme assumes inputs of about unit variance, so every activation is off by the same factor.
 
     ## How to fix it
-    Standardize the data. Pixels from 0 to 255 are the usual cause.
+    Standardize the data, once. The usual causes are pixels from 0 to 255, and pixels that both the loader
+    and the model divide by 255.
     """
-    for position, layer in enumerate(model.layers):
-        if layer.role not in ("weight", "recurrent") or layer.bent or len(layer.parents) != 1:
-            continue
-        given = model.layers[layer.parents[0]]
-        too_large = given.rms > _LARGEST and (layer.rms > _LARGEST / 2 or layer.role == "recurrent")
-        too_small = 0 < given.rms < _SMALLEST and layer.signal < _SMALLEST and given.profile.zeros < 0.5
-        if given.role == "input" and (too_large or too_small):
-            message = (
-                f"{given.label} has mean {number(given.mean)} and std {number(given.std)}, not 0 and 1, "
-                f"and is not rescaled before {layer.label}"
-            )
-            severity: Severity = (
-                "note" if model.normalized_at_once(position) and model.scale_is_removed(position) else "warn"
-            )
-            fix = f"x = (x {'+' if given.mean < 0 else '-'} {abs(given.mean):.3g}) / {given.std or 1:.3g}"
-            yield Hit(severity, (model.blame(position),), message, given.rms, _LARGEST if too_large else _SMALLEST, fix)
+    for name, (mean, std) in model.record.redrawn.items():
+        message = f"the model scales {name} down, so it was drawn with mean {number(mean)} and std {number(std)}"
+        yield Hit("note", (), message, kind="redrawn")
+    for arrival in arrivals(model.layers):
+        layer, rescaled = model.layers[arrival.position], factor(arrival.factor) > limits.activation_jump
+        too_large = arrival.rms > _LARGEST and (layer.rms > _LARGEST / 2 or layer.role == "recurrent")
+        smallest = 1 / _LARGEST if rescaled and arrival.factor < 1 else _SMALLEST
+        dense = arrival.source is not None and arrival.source.profile.zeros < 0.5
+        if too_large or (dense and 0 < arrival.rms < smallest and layer.signal < smallest):
+            harmless = model.normalized_at_once(arrival.position) and model.scale_is_removed(arrival.position)
+            severity: Severity = "note" if harmless else "warn"
+            message, fix = _words(arrival, layer.label, rescaled=rescaled)
+            limit = _LARGEST if too_large else smallest
+            yield Hit(severity, (model.blame(arrival.position),), message, arrival.rms, limit, fix)
+
+
+def _words(arrival: Arrival, reader: str, *, rescaled: bool) -> tuple[str, str]:
+    source, mean, std = arrival.source, arrival.mean, arrival.std
+    name = source.label if source else "the input"
+    message = f"{name} reaches {reader} with mean {number(mean)} and std {number(std)}"
+    if source and rescaled:
+        fix = "give the batch at the scale that forward expects, or change how forward rescales it"
+        return f"{message}, though it is given with std {number(source.std)}", fix
+    return f"{message}, not 0 and 1", f"x = (x {'+' if mean < 0 else '-'} {abs(mean):.3g}) / {std or 1:.3g}"

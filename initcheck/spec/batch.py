@@ -99,7 +99,7 @@ def split_batch(source: Source, batch: Any, model: nn.Module) -> tuple[tuple, di
 def make_task(source: Source, model: nn.Module, batch: Any, device: torch.device) -> Task:
     spec = source.spec
     args, kwargs = drawn_inputs(spec) if batch is None else ((), {})
-    targets = None
+    targets, described = None, {"input": spec.input, **spec.inputs} if batch is None else {}
     if batch is not None:
         args, kwargs, targets = split_batch(source, batch, model)
         size = Task(args, kwargs, batch_axis=spec.batch_axis).batch
@@ -110,6 +110,7 @@ def make_task(source: Source, model: nn.Module, batch: Any, device: torch.device
         targets,
         output=spec.output,
         real=batch is not None,
+        guessed=frozenset(name for name, told in described.items() if told and told.has_only_a_shape),
         seed=spec.seed,
         class_prior=tuple(spec.class_prior) if spec.class_prior else None,
         train=spec.model.mode == "train",

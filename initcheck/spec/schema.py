@@ -65,6 +65,10 @@ class InputSpec(Strict):
             raise ValueError("range must run from low to high")
         return self
 
+    @property
+    def has_only_a_shape(self) -> bool:
+        return self.model_fields_set <= {"shape", "dtype"}
+
 
 class HydraSpec(Strict):
     config: str = Field(description="The primary config file.")
