@@ -13,6 +13,7 @@ from initcheck import progress
 from initcheck.errors import InitcheckError
 from initcheck.findings import check_ignores, judge
 from initcheck.probe import materialized, probe
+from initcheck.probe.headless import against_zero_heads, large_heads
 from initcheck.probe.steps import take_steps
 from initcheck.probe.task import Task
 from initcheck.record import Baseline, Build
@@ -40,8 +41,11 @@ def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> 
         warnings.filterwarnings("ignore", message=r"You are trying to `self\.log")  # Lightning, with no trainer
         with _collector_paused():
             record = probe(case.model, case.task, case.build)
+        task = case.task.redrawn(record.redrawn)
+        if heads := large_heads(structure := Structure(record)):
+            headless = against_zero_heads(structure, heads, materialized(case.model, task), task)
+            record = replace(record, loss=record.loss._replace(headless=headless))
         if steps and not record.start.cut_short:
-            task = case.task.redrawn(record.redrawn)
             record = replace(record, steps=take_steps(materialized(case.model, task), task, steps, case.optimizer))
     if baseline:
         names = {stored.name for stored in baseline.parameters}
@@ -49,7 +53,7 @@ def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> 
             raise InitcheckError(f"the baseline {baseline.file} is of another model: no parameter has the same name")
         record = replace(record, baseline=baseline)
     progress.update("applying the rules")
-    structure = Structure(record)
+    structure = structure if structure.record is record else Structure(record)
     findings, skipped = judge(structure, case.thresholds, case.ignores)
     return Report(case.name, findings, skipped, None, structure, case.thresholds)
 

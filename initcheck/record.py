@@ -180,6 +180,7 @@ class Loss(NamedTuple):
     prior: tuple[float, ...] | None = None  # frequencies of the classes, or of no and yes, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
     term: Loss | None = None  # of a custom loss: its largest cross-entropy
+    headless: Loss | None = None  # of a custom loss: the same, with what its large heads give at zero as chance
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
     explained: float = 0.0  # share of the variance of given real-valued targets that the output accounts for

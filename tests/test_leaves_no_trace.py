@@ -10,6 +10,8 @@ from models import Net, check, edited, mlp, resnet, same, snapshot
 from torch import nn
 
 import initcheck
+from initcheck.probe.calibrate import calibrate
+from initcheck.probe.task import Task
 
 
 def restless(fail=False):
@@ -61,6 +63,22 @@ def test_nothing_changes(fail, steps):
     assert everything(model) == state
     assert same(snapshot(model), weights)
     assert torch.equal(model.embed.weight.grad, torch.ones(20, 64))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_extra_passes_leave_weights_that_forward_writes(lazy):
+    def forward(m, ids):
+        m.body[0].weight.data[:8].mul_(0.9)
+        m.body[2].weight.data = m.body[2].weight.data.clamp(-0.1, 0.1)
+        x = m.embed(ids)
+        return m.head(m.body(x - x.mean(0)))
+
+    kept = {"embed": nn.Embedding(20, 64, max_norm=1), "body": mlp()}
+    model, ids = Net(forward, **kept, head=nn.LazyLinear(10) if lazy else nn.Identity()), torch.randint(20, (32,))
+    before = snapshot(nn.ModuleDict(kept))
+    assert check(model, ids).structure.record.leak
+    assert calibrate(model, Task((ids,)), {"body.0": 1.0})
+    assert same(snapshot(nn.ModuleDict(kept)), before)
 
 
 def test_inputs_and_a_loss_with_parameters_are_untouched():

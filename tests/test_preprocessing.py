@@ -53,6 +53,12 @@ def test_an_input_of_unknown_scale_is_drawn_as_the_model_expects(run_json, pixel
     assert [finding["severity"] for finding in report["findings"] if finding["rule"] == "input-scale"] == ["note"]
 
 
+def test_bytes_with_only_a_shape_cover_their_range(run_json, pixels):
+    report = run_json(pixels("{how: centred}", "input: {shape: [64], dtype: uint8}"))
+    assert report["verdict"] == "pass"
+    assert report["layers"][0]["std"] == pytest.approx((2 / 3) ** 0.5, rel=0.1)  # He's gain on values even in [-1, 1]
+
+
 def test_a_scale_that_the_spec_gives_is_kept(run_json, pixels):
     report = run_json(pixels("{how: divided}", "input: {shape: [64], range: [0, 1]}"))
     assert report["layers"][0]["mean"] == pytest.approx(0.5, abs=0.02)

@@ -13,6 +13,7 @@ from initcheck.preprocessing import expected_draws
 from initcheck.probe import adapters, filler, inspection, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
+from initcheck.probe.guard import weights_kept
 from initcheck.probe.leak import confirm_leak
 from initcheck.probe.pretrained import is_marked_loaded
 from initcheck.probe.state import seeded
@@ -83,7 +84,7 @@ def materialized(model: nn.Module, task: Task) -> Anatomy:
         return anatomy
     modes = {module: module.training for module in anatomy.modules.values()}
     try:
-        with seeded(task.seed, *anatomy.devices), torch.no_grad():
+        with seeded(task.seed, *anatomy.devices), weights_kept(anatomy), torch.no_grad():
             task.copied_to(anatomy.device).forward(anatomy.model.eval())
     except Exception as error:
         raise InitcheckError(f"the forward pass failed: {describe(error)}") from error

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from initcheck.probe import moments
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.guard import weights_kept
 from initcheck.probe.state import running
 from initcheck.probe.task import Task
 
@@ -25,7 +26,7 @@ def calibrate(model: nn.Module, task: Task, sizes: Mapping[str, float]) -> dict[
 
     hooks = [anatomy.modules[name].register_forward_hook(partial(rescale, name)) for name in sizes]
     try:
-        with running(anatomy, task), task.precision(anatomy.device):
+        with running(anatomy, task), weights_kept(anatomy), task.precision(anatomy.device):
             task.copied_to(anatomy.device).forward(anatomy.model)
     finally:
         for hook in hooks:

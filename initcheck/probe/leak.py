@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from initcheck.probe import ops
 from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.guard import weights_kept
 from initcheck.probe.roles import Call
 from initcheck.probe.state import running
 from initcheck.probe.task import Task, main_output, select
@@ -84,6 +85,6 @@ def _output(anatomy: Anatomy, task: Task) -> Tensor:
             module.training = False
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 module.forward = nn.Identity().forward  # type: ignore[method-assign]
-        with task.precision(anatomy.device):
+        with weights_kept(anatomy), task.precision(anatomy.device):
             result = task.forward(anatomy.model)
         return main_output(result if task.output is None else select(result, task.output)).detach()

@@ -11,6 +11,8 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 _LEAVES = {int, float, bool, str, type(None)}
+# Inside `torch.vmap` and `torch.func.grad`, tensors are stand-ins that cannot be measured or kept.
+is_transformed = torch._C._are_functorch_transforms_active
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -22,7 +22,7 @@ from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag, merged
 from initcheck.probe.leak import mixes_samples
 from initcheck.probe.roles import Call, Meaning
 from initcheck.probe.state import Undo
-from initcheck.probe.tensors import floats_in, is_float, tensors_among, tensors_in
+from initcheck.probe.tensors import floats_in, is_float, is_transformed, tensors_among, tensors_in
 from initcheck.record import Mixing, Role, Traits, Use
 
 _POINTWISE: tuple[Role, ...] = ("activation", "sum", "product", "gain", "adjust", "norm", "pool")
@@ -30,8 +30,6 @@ _ASIDE: tuple[Role, Traits] = ("aside", Traits())
 _JOB_RANK = {"other": 1}
 # Where `Module.compile` puts its stand-in for a call. It costs far less than two hooks, and copies leave it out.
 _CALL = "_compiled_call_impl"
-# Inside `torch.vmap` and `torch.func.grad`, tensors are stand-ins that cannot be measured or kept.
-_transformed = torch._C._are_functorch_transforms_active
 
 
 class Tracer(TorchFunctionMode):
@@ -92,7 +90,7 @@ class Tracer(TorchFunctionMode):
         if op in ops.QUERIES or op in ops.SHAPE_ONLY:
             return func(*args, **kwargs)
         found = args[:1] if op in ops.FIRST_ONLY else tensors_among(args, kwargs)
-        operands = [] if _transformed() else [(tensor, self.tag_of(tensor)) for tensor in found]
+        operands = [] if is_transformed() else [(tensor, self.tag_of(tensor)) for tensor in found]
         for tensor in ops.written_by(op, writes, args, kwargs):
             self._keep_before_write(tensor, op)
         if op != "batch_norm" and found and (found[0].ndim or len(found) > 1):  # not for a norm's step counter
@@ -145,7 +143,7 @@ class Tracer(TorchFunctionMode):
     def _after_kernel(self, name: str, args: tuple, result: Any) -> None:
         """Follows a custom autograd function as one op, unless the ops inside it could be seen."""
         with torch._C.DisableTorchFunction():
-            outputs = [] if _transformed() else floats_in(result)
+            outputs = [] if is_transformed() else floats_in(result)
             unseen = [t for t in outputs if not any(x is not None and self.graph.tag_of(x) for x in (t, t._base))]
             given = [(tensor, self.tag_of(tensor)) for tensor in (tensors_among(args, {}) if unseen else ())]
             # What a kernel does with a weight matrix stays hidden.
@@ -265,7 +263,7 @@ class Tracer(TorchFunctionMode):
                     self.touched_without_grad.update(tag.parameters)
 
     def _call(self, name: str, formula: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _transformed():
+        if is_transformed():
             return module._call_impl(*args, **kwargs)
         progress.update("forward pass, at", name)
         with torch._C.DisableTorchFunction():

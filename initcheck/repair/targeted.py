@@ -63,7 +63,7 @@ def usual_rule(model: Structure, weight: Parameter) -> dict[str, Any]:
 
 def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
     named = [model.parameters[place] for place in cause.where if place in model.parameters]
-    places = set(cause.where)
+    places, loss = set(cause.where), model.record.loss
     inside = [p for p in model.parameters.values() if p.module in places]
     if cause.rule in _REDRAWN:
         yield from ((parameter.name, _fresh(model, parameter, cause)) for parameter in named)
@@ -95,12 +95,12 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         yield from (
             (p.name, {"scheme": "forget_bias", "value": 1 if steps < 30 else 2}) for p in lstms if p.use.job == "bias"
         )
-    elif cause.rule == "class-prior" and (prior := model.record.loss.prior):
+    elif cause.rule == "class-prior" and (prior := loss.prior):
         rarest = min(share for share in prior if share)  # a class that this batch lacks is rare, not impossible
         shares = [float(f"{share or 0.1 * rarest:.3g}") for share in prior]
-        rate = shares if model.record.loss.over_classes else min(shares[1], 1 - 1e-6)
+        rate = shares if loss.over_classes else min(shares[1], 1 - 1e-6)
         yield from ((p.name, {"scheme": "class_prior", "prior": rate}) for p in inside if p.use.job == "bias")
-    elif cause.rule == "initial-loss" and (position := model.record.loss.scores) is not None:
+    elif cause.rule == "initial-loss" and (position := (loss.headless or loss).scores) is not None:
         head = model.matrix_at(model.largest_term(position))
         if head and head.use.direct and 0 < (size := model.layers[position].rms) < math.inf:
             yield head.name, _normal(head.rms * min(0.5, 0.5 / size))

@@ -19,8 +19,9 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
-    the error's root. Where chance is unknown, only a cross-entropy within the loss is
-    judged, and the rule is skipped if that is in range: give `loss.expected`.
+    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If a head's
+    output has a std over 3 or a mean beyond 10, one more pass takes the loss with that head at zero for chance.
+    Otherwise the rule is skipped: give `loss.expected`.
 
     ## Why it matters
     The model starts confidently wrong, and spends its first steps undoing that with huge gradients.
@@ -43,11 +44,15 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         yield from _above_chance(model, loss, "the first loss", limits)
     elif hits := list(_above_chance(model, loss.term, "a term of the first loss", limits) if loss.term else ()):
         yield from hits
+    elif loss.headless:
+        yield from _above_chance(model, loss.headless, "the first loss", limits, "that a head of zeros gives")
     else:
         raise Skipped("chance is unknown for this loss; give loss.expected")
 
 
-def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -> Iterator[Hit]:
+def _above_chance(
+    model: Structure, loss: Loss, what: str, limits: Thresholds, whose: str = "of chance"
+) -> Iterator[Hit]:
     if loss.value is None or loss.expected is None or not (loss.expected or loss.at_zero):
         return
     # Not knowing the targets' mean or frequencies is no fault of scale.
@@ -59,7 +64,7 @@ def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -
     if not excess > min(warn, fail):
         return
     position = loss.scores if loss.scores is not None else max(model.seen.sinks, default=0)
-    message = f"{what} is {number(loss.value)}, {number(excess)}x the {number(chance)} of chance"
+    message = f"{what} is {number(loss.value)}, {number(excess)}x the {number(chance)} {whose}"
     severity: Severity = "fail" if excess > fail else "warn"
     if model.is_pretrained(position) and loss.drawn:
         severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
@@ -75,7 +80,8 @@ def _above_chance(model: Structure, loss: Loss, what: str, limits: Thresholds) -
         if model.scale_is_removed(model.place(head)):  # a smaller weight would change nothing
             fix = f"scores * {shrink}  # shrink the gain or temperature after the last norm"
         else:
-            fix = f"{remedy.tensor(head.name)}.data.mul_({shrink})"
+            offset = "" if loss.over_classes else remedy.zero_bias(model, head, 0.9 * size)  # softmax ignores one
+            fix = offset or f"{remedy.tensor(head.name)}.data.mul_({shrink})"
     yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)
 
 

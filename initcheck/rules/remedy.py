@@ -108,10 +108,13 @@ def mend_layer(model: Structure, position: int) -> str:
     matrix = model.matrix_at(position)
     if matrix is None:
         return ""
+    return zero_bias(model, matrix, 0.5) or redraw(model, matrix)
+
+
+def zero_bias(model: Structure, matrix: Parameter, least: float) -> str:
+    """Empty unless this weight has a bias whose mean is at least so large."""
     bias = model.parameters.get(matrix.name.removesuffix("weight") + "bias")
-    if bias and bias is not matrix and abs(bias.mean) >= 0.5:
-        return f"nn.init.zeros_({tensor(bias.name)})"
-    return redraw(model, matrix)
+    return f"nn.init.zeros_({tensor(bias.name)})" if bias and bias is not matrix and abs(bias.mean) >= least else ""
 
 
 def mend_depth(model: Structure, positions: list[int]) -> str:

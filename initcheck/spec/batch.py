@@ -56,8 +56,8 @@ def _draw(tensor: InputSpec, size: int, spec: Spec, generator: torch.Generator) 
         values = torch.randint(tensor.tokens, shape, generator=generator)
     elif tensor.fill is not None:
         values = torch.full(shape, tensor.fill)
-    elif tensor.range:
-        low, high = tensor.range
+    elif span := tensor.range or (tensor.has_only_a_shape and dtype == torch.uint8 and (0, 256)):
+        low, high = span
         values = torch.rand(shape, generator=generator) * (high - low) + low
         values = values if dtype is None or dtype.is_floating_point else values.floor().clamp_max(math.ceil(high) - 1)
     else:

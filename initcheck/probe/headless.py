@@ -1,0 +1,48 @@
+"""The loss with the heads at zero, which stands in for chance where no formula gives that."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from initcheck.errors import InitcheckError
+from initcheck.probe.anatomy import Anatomy
+from initcheck.probe.sweep import sweep
+from initcheck.probe.task import Task
+from initcheck.record import Loss
+from initcheck.structure import Structure
+
+_LARGE_STD = 3.0  # below it, ten classes' cross-entropy stays within about twice chance
+_LARGE_MEAN = 10.0  # a bias for rare positives is smaller
+
+
+def large_heads(model: Structure) -> list[int]:
+    """The fresh heads that may explain a loss of unknown chance, largest first. Only they are worth another pass."""
+    loss, layers = model.record.loss, model.record.start.layers
+    if loss.value is None or not 0 < loss.value < math.inf or loss.expected is not None:
+        return []
+    heads = [p for p in model.heads if layers[p].role == "weight" and layers[p].name == layers[p].module]
+    large = [p for p in heads if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
+    fresh = [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
+    return sorted(fresh, key=lambda position: -layers[position].rms)
+
+
+def against_zero_heads(model: Structure, heads: Sequence[int], anatomy: Anatomy, task: Task) -> Loss | None:
+    """None where zeros are no fair guess: the loss refuses them, or is not positive there."""
+    modules = {anatomy.modules[model.layers[position].module] for position in heads}
+    hooks = [module.register_forward_hook(_zeroed) for module in modules]
+    try:
+        at_zero = sweep(anatomy, task).loss.value
+    except InitcheckError:
+        return None
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if at_zero is None or not 0 < at_zero < math.inf:
+        return None
+    return Loss("custom", model.record.loss.value, at_zero, drawn=model.record.loss.drawn, scores=heads[0])
+
+
+def _zeroed(module: nn.Module, args: tuple, output: Any) -> Any:
+    return output * 0 if isinstance(output, Tensor) else output

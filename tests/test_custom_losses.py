@@ -1,0 +1,68 @@
+"""A head's faults are found under losses for which no formula gives chance."""
+
+import math
+
+import pytest
+import torch
+from models import Net, check, edited, mlp, rules_of
+from torch import nn
+from torch.nn import functional as F
+
+import initcheck
+
+REGRESSIONS = {"l1": F.l1_loss, "huber": F.smooth_l1_loss, "squares": lambda out, y: (out - y).square().mean()}
+CLASSIFICATIONS = {
+    "gathered": lambda out, y: -out.log_softmax(-1).gather(1, y[:, None]).mean(),
+    "divergence": lambda out, y: F.kl_div(out.log_softmax(-1), F.one_hot(y, 10).float(), reduction="batchmean"),
+    "weighted later": lambda out, y: F.cross_entropy(out, y, reduction="none").mean(),
+}
+
+
+def biased(value):
+    return edited(mlp(), "6.bias", lambda bias: bias.fill_(value))
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_a_head_that_is_far_off_fails_and_its_remedy_works(name):
+    model, inputs, targets, loss = biased(100), torch.randn(48, 64), torch.randn(48, 10), REGRESSIONS[name]
+    (cause,) = check(model, inputs, targets=targets, loss=loss).causes
+    assert (cause.rule, cause.severity, cause.where) == ("initial-loss", "fail", ("6",))
+    assert cause.value == pytest.approx((loss(model(inputs), targets) / loss(0 * targets, targets)).item())
+    exec(cause.fix, {"model": model, "nn": nn})
+    assert check(model, inputs, targets=targets, loss=loss).verdict == "pass"
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_a_bias_at_the_targets_mean_passes(name):
+    report = check(biased(100), targets=100 + torch.randn(48, 10), loss=REGRESSIONS[name])
+    assert report.verdict == "pass"
+    assert "initial-loss" not in report.skipped
+
+
+@pytest.mark.parametrize("name", CLASSIFICATIONS)
+def test_any_spelling_of_cross_entropy_has_its_chance(name):
+    model, inputs, targets = edited(mlp(), "6.weight", nn.init.normal_), torch.randn(48, 64), torch.randint(10, (48,))
+    report = check(model, inputs, targets=targets, loss=CLASSIFICATIONS[name])
+    assert report.structure.record.loss.headless.expected == pytest.approx(math.log(10))
+    assert "initial-loss" in rules_of(report)
+    assert initcheck.fix(model, inputs, targets, CLASSIFICATIONS[name]).after.verdict == "pass"
+
+
+def test_a_loss_inside_the_model_is_judged_too():
+    model = Net(lambda m, x: m.body(x), body=biased(-50))
+    assert check(model, loss=None, step=lambda m, x: (m(x) - x[:, :10]).abs().mean()).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda out, _: out.square().mean(), lambda out, _: torch.distributions.Normal(0, out.abs()).entropy().mean()],
+)
+def test_a_loss_that_zeros_trivialize_or_break_is_skipped(loss):
+    assert "initial-loss" in check(biased(100), loss=loss).skipped
+
+
+def test_a_usual_head_costs_no_extra_pass():
+    calls = []
+    model = Net(lambda m, x: calls.append(1) or m.body(x), body=mlp())
+    assert "initial-loss" in check(model, targets=0.01 * torch.randn(48, 10), loss=F.l1_loss).skipped
+    assert calls == [1]
