@@ -13,7 +13,7 @@ from initcheck import progress
 from initcheck.errors import InitcheckError
 from initcheck.findings import check_ignores, judge
 from initcheck.probe import materialized, probe
-from initcheck.probe.headless import against_zero_heads, large_heads
+from initcheck.probe.silenced import against_silence, large_layers
 from initcheck.probe.steps import take_steps
 from initcheck.probe.task import Task
 from initcheck.record import Baseline, Build
@@ -42,9 +42,9 @@ def examine(case: Case, *, steps: int = 0, baseline: Baseline | None = None) -> 
         with _collector_paused():
             record = probe(case.model, case.task, case.build)
         task = case.task.redrawn(record.redrawn)
-        if heads := large_heads(structure := Structure(record)):
-            headless = against_zero_heads(structure, heads, materialized(case.model, task), task)
-            record = replace(record, loss=record.loss._replace(headless=headless))
+        if large := large_layers(structure := Structure(record)):
+            silenced = against_silence(structure, large, materialized(case.model, task), task)
+            record = replace(record, loss=record.loss._replace(silenced=silenced))
         if steps and not record.start.cut_short:
             record = replace(record, steps=take_steps(materialized(case.model, task), task, steps, case.optimizer))
     if baseline:

@@ -59,6 +59,8 @@ class Traits(NamedTuple):
     reads_parent: bool = False  # a weight layer whose input is its parent's output, at most rearranged
     epsilon: float = 0.0  # of a norm
     over_batch: bool = False  # a norm that takes its statistics from the batch
+    over_positions: bool = False  # a norm that takes them from one sample's positions
+    multiplier: float = 1.0  # a number by which it multiplies its input first, as a SIREN's sine does
     rate: float = 0.0  # of dropout
     steps: int = 0  # of a recurrent layer; keys of an attention layer
     focus: float | None = None  # attention's mean top probability
@@ -130,6 +132,7 @@ class Use(NamedTuple):
     fan_out: float = 0
     unit_axis: int = 0
     direct: bool = True  # False when it is normalized or rescaled on the way, so its size says little
+    masked: bool = False  # then its fans count only what the mask leaves
 
 
 class Parameter(NamedTuple):
@@ -165,6 +168,11 @@ class Parameter(NamedTuple):
         return self.std == 0
 
     @property
+    def is_designed(self) -> bool:
+        """Half or more is zero and the rest positive, as in an identity or a bilinear upsampler."""
+        return self.zeros > 0.45 and self.mean > self.rms * math.sqrt(1 - self.zeros) / 2
+
+    @property
     def gain(self) -> float:
         """The factor by which it scales independent inputs."""
         return self.rms * math.sqrt(self.use.fan_in)
@@ -180,7 +188,7 @@ class Loss(NamedTuple):
     prior: tuple[float, ...] | None = None  # frequencies of the classes, or of no and yes, where known and uneven
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
     term: Loss | None = None  # of a custom loss: its largest cross-entropy
-    headless: Loss | None = None  # of a custom loss: the same, with what its large heads give at zero as chance
+    silenced: Loss | None = None  # of a custom loss: the same, with its value when large layers are zero as chance
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
     explained: float = 0.0  # share of the variance of given real-valued targets that the output accounts for

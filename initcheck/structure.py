@@ -167,6 +167,11 @@ class Structure:
                 return self.layers[later] if self.layers[later].role == "activation" else None
         return None
 
+    def sine_multiplier(self, position: int) -> float:
+        """The constant within a sine module that reads this layer, or else 1."""
+        after = self.layers[next(self.following(position), position)]
+        return after.traits.multiplier if after.role == "activation" else 1.0
+
     def normalized_at_once(self, position: int) -> bool:
         roles = (self.layers[later].role for later in self.following(position))
         return next((role for role in roles if role not in ("adjust", "dropout", "pool")), None) == "norm"

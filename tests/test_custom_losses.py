@@ -43,7 +43,7 @@ def test_a_bias_at_the_targets_mean_passes(name):
 def test_any_spelling_of_cross_entropy_has_its_chance(name):
     model, inputs, targets = edited(mlp(), "6.weight", nn.init.normal_), torch.randn(48, 64), torch.randint(10, (48,))
     report = check(model, inputs, targets=targets, loss=CLASSIFICATIONS[name])
-    assert report.structure.record.loss.headless.expected == pytest.approx(math.log(10))
+    assert report.structure.record.loss.silenced.expected == pytest.approx(math.log(10))
     assert "initial-loss" in rules_of(report)
     assert initcheck.fix(model, inputs, targets, CLASSIFICATIONS[name]).after.verdict == "pass"
 

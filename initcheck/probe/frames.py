@@ -49,5 +49,7 @@ def formula_role(frame: Frame, output: Tensor) -> tuple[Role, Traits]:
         gated_names = {"tanh": "gelu", "sigmoid": "silu", "softplus": "mish", "relu6": "hardswish"}
         if self_gated:
             traits = Traits(gated_names.get(traits.activation or "", "gelu"))
+        if traits.activation == "sin":
+            traits = traits._replace(multiplier=meanings[0].traits.multiplier)
         return "activation", traits
     return ("gain" if "gain" in found else "other"), Traits()

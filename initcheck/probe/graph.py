@@ -13,7 +13,7 @@ from initcheck.probe import moments, ops, samples
 from initcheck.probe.meter import Meter, Reading
 from initcheck.record import Layer, Role, Traits
 
-Mark = Literal["scores", "exponentials", "probabilities", "root"]
+Mark = Literal["scores", "exponentials", "probabilities", "root", "masked"]
 WITHIN_ATTENTION = ("scores", "exponentials", "probabilities")
 _CHANNELS_FIRST = ops.CONVOLUTIONS | {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm"}
 _CHANNELS_LAST = ops.LOOKUPS | ops.RECURRENT | ops.MATMULS | {"linear"}

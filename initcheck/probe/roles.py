@@ -220,7 +220,9 @@ def _norm(call: Call, graph: Graph) -> Meaning:
     epsilon = epsilon**2 if call.op == "normalize" else epsilon
     if call.op == "batch_norm":
         graph.meter.through_batch_norm(call.operands[0][0], call.output, call.kwargs)
-    return Meaning("norm", Traits(epsilon=epsilon, over_batch=call.op == "batch_norm"), uses)
+    over_positions = call.op in ("instance_norm", "group_norm") and call.output.ndim > 2
+    traits = Traits(epsilon=epsilon, over_batch=call.op == "batch_norm", over_positions=over_positions)
+    return Meaning("norm", traits, uses)
 
 
 def _activation(call: Call, graph: Graph) -> Meaning:
@@ -303,7 +305,9 @@ def _product(call: Call, graph: Graph) -> Meaning:
     if call.learned:
         return Meaning("gain", uses=_all_as("gain", call))
     by_number = all(tensor.numel() == 1 for tensor, _ in call.operands if tensor is not flowing[0][0])
-    return Meaning("adjust" if by_number and _follows_weight(call, graph) else None)
+    numbers = [abs(x) for x in call.args if isinstance(x, int | float) and call.op in ("mul", "rmul")]
+    traits = Traits(multiplier=math.prod(numbers) or 1.0)
+    return Meaning("adjust" if by_number and _follows_weight(call, graph) else None, traits)
 
 
 _Reader = Callable[[Call, Graph], Meaning]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from initcheck.errors import InitcheckError, describe
-from initcheck.probe import sharded
+from initcheck.probe import masks, sharded
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.backward import gradient_norms
 from initcheck.probe.chance import describe_loss
@@ -75,7 +75,7 @@ def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[
     seen = Pass(graph.freeze(), sinks, outputs, grad_norms, objective.requires_grad, choosers, tokens.in_step())
     seen, loss = sharded.pooled(anatomy, seen, loss)
     unseen = (name for name in seen.grad_norms if name not in tracer.touches and anatomy.parameters[name].ndim > 1)
-    uses = dict.fromkeys(unseen, Use("hidden")) | tracer.uses
+    uses = dict.fromkeys(unseen, Use("hidden")) | masks.with_smaller_fans(tracer.uses, tracer.densities)
     return Sweep(seen, loss, uses, tracer.buffers_read, unregistered, tracer.suspects)
 
 

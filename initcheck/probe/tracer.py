@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from initcheck import progress
-from initcheck.probe import bounds, kernels, ops, roles
+from initcheck.probe import bounds, kernels, masks, ops, roles
 from initcheck.probe.anatomy import Anatomy, holds
 from initcheck.probe.frames import Frame, formula_role, is_formula
 from initcheck.probe.graph import UNKNOWN, WITHIN_ATTENTION, Graph, Tag, merged
@@ -38,6 +38,7 @@ class Tracer(TorchFunctionMode):
         self.anatomy, self.graph, self.undo = anatomy, graph, undo
         self.stack: list[Frame] = []
         self.uses: dict[str, Use] = {}
+        self.densities: dict[str, Tensor] = {}  # of the masks on weights
         self.touches: dict[str, int] = {}
         self.touched_without_grad: set[str] = set()
         self.buffers_read: dict[str, int] = {}  # name: the position of the next layer
@@ -178,10 +179,7 @@ class Tracer(TorchFunctionMode):
             self.differentiated.update(id(tensor) for tensor, _ in call.operands if id(tensor) in self.strangers)
         if not (source.parents or source.from_input or op in ops.LOOKUPS):
             if source.parameters:
-                reworked = source.bent or not (op in ops.SAME_VALUES or op in ops.SELECTIONS)
-                for tensor in outputs:
-                    if tensor is not call.operands[0][0]:
-                        graph.tag(tensor, Tag(parameters=source.parameters, bent=reworked))
+                self._follow_weights(call, outputs, source)
             return
         if op in ("detach", "data"):
             self.detached.update(source.parents)
@@ -209,6 +207,19 @@ class Tracer(TorchFunctionMode):
         if writes and output._base is not None:
             base = graph.tag_of(output._base) or UNKNOWN
             graph.tag(output._base, merged([base, self.tag_of(output)])._replace(parameters=base.parameters))
+
+    def _follow_weights(self, call: Call, outputs: list[Tensor], source: Tag) -> None:
+        """Through an op on parameters and constants alone."""
+        tag = Tag(parameters=source.parameters, bent=True)
+        if call.op in ops.SAME_VALUES or call.op in ops.SELECTIONS:
+            tag = tag._replace(bent=source.bent, mark=source.mark)
+        elif (mask := masks.mask_in(call)) is not None:
+            tag = tag._replace(mark="masked")
+            if source.parameters[0] not in self.densities:
+                self.densities[source.parameters[0]] = masks.density(mask)
+        for tensor in outputs:
+            if tensor is not call.operands[0][0]:
+                self.graph.tag(tensor, tag)
 
     def _interpret(self, call: Call, outputs: list[Tensor], source: Tag) -> None:
         graph, output = self.graph, call.output
@@ -248,7 +259,9 @@ class Tracer(TorchFunctionMode):
             for name in tag.parameters:
                 if name not in self.uses or _JOB_RANK.get(use.job, 2) > _JOB_RANK.get(self.uses[name].job, 2):
                     part = tag.bent and use.job == "matrix" and not self._is_the_matrix(name, tag)
-                    self.uses[name] = Use("other", layer) if part else Use(use.job, layer, *use[2:5], not tag.bent)
+                    masked = tag.mark == "masked" and use.job == "matrix"
+                    used = Use(use.job, layer, *use[2:5], not tag.bent, masked)
+                    self.uses[name] = Use("other", layer) if part else used
 
     def _is_the_matrix(self, name: str, weight: Tag) -> bool:
         """Weight norm's lengths are not, and neither is any one of a mean and a noise scale."""

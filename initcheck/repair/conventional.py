@@ -54,7 +54,8 @@ def choices(report: Report, targeted: Choices) -> Choices:
     redrawn = set()
     for matrix in model.matrices:
         small_head = model.place(matrix) in model.heads and 0 < matrix.gain < usual_gain / 10 < 0.2
-        if may_redraw(model, matrix) and matrix.name not in gates and not small_head:
+        meant = small_head or (matrix.is_designed and blamed.isdisjoint((matrix.name, matrix.module)))
+        if may_redraw(model, matrix) and matrix.name not in gates and not (meant or _picks_frequencies(model, matrix)):
             found[matrix.name] = usual_rule(model, matrix)
             redrawn.add(model.place(matrix))
     for parameter in model.parameters.values():
@@ -67,6 +68,13 @@ def choices(report: Report, targeted: Choices) -> Choices:
         elif parameter.use.job == "embedding" and not 1e-3 < parameter.std < 3 and mostly_zero | (parameter.rms > 0):
             found[parameter.name] = remedy.conventional(model, parameter)[0]
     return found
+
+
+def _picks_frequencies(model: Structure, matrix: Parameter) -> bool:
+    """A first layer before a sine is large on purpose."""
+    position = model.place(matrix)
+    after = model.activation_after(position)
+    return bool(after and after.sets_scale) and not any(map(model.matrix_at, model.feeding(position)))
 
 
 def _bias_is_meant(model: Structure, bias: Parameter) -> bool:

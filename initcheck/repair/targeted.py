@@ -56,7 +56,8 @@ def for_matrix(parameter: Parameter, rule: dict[str, Any]) -> dict[str, Any]:
 
 def usual_rule(model: Structure, weight: Parameter) -> dict[str, Any]:
     """The conventional scheme; as a plain std where the shape alone would give the wrong fans."""
-    if len(weight.shape) < 2 or (len(weight.shape) > 2 and not model.layers[model.place(weight)].traits.convolves):
+    axes, convolves = len(weight.shape), model.layers[model.place(weight)].traits.convolves
+    if weight.use.masked or axes < 2 or (axes > 2 and not convolves):
         return _normal(remedy.conventional_std(model, weight))
     return for_matrix(weight, remedy.conventional(model, weight)[0])
 
@@ -78,9 +79,8 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         std = min(0.02, named[0].std / (cause.value or 1))
         yield from ((table.name, _normal(std)) for table in model.fresh_tables if table.std > named[0].std / 10)
     elif cause.rule == "drowned-term":
-        yield from (
-            (p.name, _normal(p.std / (cause.value or 1))) for p in inside if p.use.job in ("embedding", "matrix")
-        )
+        evened = (remedy.evened(model, p, cause.value or 1) for p in inside if p.use.job in ("embedding", "matrix"))
+        yield from ((weight.name, _normal(std)) for weight, std in evened)
     elif cause.rule == "attention-saturated":  # matrices get the conventional scheme with all the others
         yield from ((p.name, usual_rule(model, p)) for p in inside if p.use.job == "embedding")
     elif cause.rule == "active-adapter":
@@ -100,7 +100,7 @@ def _for_cause(model: Structure, cause: Finding) -> Iterator[Choice]:
         shares = [float(f"{share or 0.1 * rarest:.3g}") for share in prior]
         rate = shares if loss.over_classes else min(shares[1], 1 - 1e-6)
         yield from ((p.name, {"scheme": "class_prior", "prior": rate}) for p in inside if p.use.job == "bias")
-    elif cause.rule == "initial-loss" and (position := (loss.headless or loss).scores) is not None:
+    elif cause.rule == "initial-loss" and (position := (loss.silenced or loss).scores) is not None:
         head = model.matrix_at(model.largest_term(position))
         if head and head.use.direct and 0 < (size := model.layers[position].rms) < math.inf:
             yield head.name, _normal(head.rms * min(0.5, 0.5 / size))

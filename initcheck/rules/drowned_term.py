@@ -10,7 +10,7 @@ _FIXED_TERM = 8.0
 _SIGNAL, _LOOKUP = 100.0, 20.0
 
 
-@rule()
+@rule(explains={"signal-lost"})
 def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """One term of a sum is too small to matter beside the other.
 
@@ -43,5 +43,8 @@ def drowned_term(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             continue
         size = f"{number(factor(share))}x {'larger' if share > 1 else 'smaller'}"
         message = f"{signal.label} is {size} than the term added to it, so one drowns the other"
-        fix = f"nn.init.normal_({remedy.tensor(source.name)}, std={source.std / share:.2g})" if source else ""
+        fix = ""
+        if source:
+            weight, std = remedy.evened(model, source, share)
+            fix = f"nn.init.normal_({remedy.tensor(weight.name)}, std={std:.2g})"
         yield Hit("warn", (model.blame(parents[0]),), message, share, limit, fix, position)

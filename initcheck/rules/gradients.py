@@ -36,7 +36,9 @@ def _gradient_along(model: Structure, path: Path) -> list[tuple[int, float]]:
         if layer.role in ("weight", "sum", "recurrent", "adjust", "embedding") and not _awaits_positions(
             model, position
         ):
-            found.append((position, layer.grad_norm * (layer.rms if model.next_norm[position] else 1.0) / pooled))
+            norm = model.next_norm[position]
+            scale = layer.rms if norm and norm.role == "norm" else 1 / model.sine_multiplier(position)
+            found.append((position, layer.grad_norm * scale / pooled))
     return found
 
 

@@ -57,7 +57,7 @@ def _multiplier(model: Structure, position: int) -> float:
     scaled = (
         after.role == "adjust" and not after.parameters and 0 < _LARGE_MULTIPLIER * layer.rms < after.rms < math.inf
     )
-    return after.rms / layer.rms if scaled else 1.0
+    return after.rms / layer.rms if scaled else model.sine_multiplier(position)
 
 
 def ends_branch(model: Structure, parameter: Parameter) -> bool:
@@ -77,6 +77,25 @@ def peer_std(model: Structure, parameter: Parameter, without: Collection[str] = 
     peers = model.peers.get(parameter.name, [])[:_ENOUGH_PEERS]
     others = [p.std for p in peers if p is not parameter and p.name not in without and abs(p.mean) < p.std / 2]
     return median(others) if others else None
+
+
+def evened(model: Structure, source: Parameter, share: float) -> tuple[Parameter, float]:
+    """The weight to redraw, and its std, where `source` gives this share of the term that it is added to.
+
+    Of two learned tables the larger one shrinks: the layers after them were drawn for the size that was chosen.
+    """
+    added = next((model.layers[p] for p in model.following(model.place(source)) if model.layers[p].role == "sum"), None)
+    if added and source.use.job == "embedding" and share < 1:
+        fixed = [model.layers[parent] for parent in added.parents if not model.layers[parent].from_input]
+        tables = [model.parameters[name] for layer in (added, *fixed) for name in layer.parameters]
+        if (
+            len(tables) == 1
+            and tables[0].trainable
+            and tables[0].std > abs(tables[0].mean)
+            and not tables[0].pretrained
+        ):
+            return tables[0], tables[0].std * share
+    return source, source.std / share
 
 
 def last_batch_norms(model: Structure) -> list[str]:

@@ -59,11 +59,12 @@ def _adds_little(model: Structure, position: int) -> bool:
 def _centred(model: Structure, matrix: Parameter) -> bool:
     position = model.place(matrix)
     norm = model.next_norm[position]
-    return norm is not None and model.normalized_at_once(position) and not norm.traits.over_batch
+    over_units = norm is not None and not (norm.traits.over_batch or norm.traits.over_positions)
+    return over_units and model.normalized_at_once(position)
 
 
 def _is_shifted(matrix: Parameter) -> bool:
-    if not matrix.std > 0 or matrix.zeros > 0.6:  # an identity or a one-tap kernel is positive by design
+    if not matrix.std > 0 or matrix.is_designed:
         return False
     shift = abs(matrix.mean) / matrix.std
     return shift * math.sqrt(matrix.size) > _EVIDENCE and (shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4)

@@ -79,7 +79,8 @@ def _among_peers(model: Structure) -> Iterator[Hit]:
 
 def _rescaled(model: Structure, matrix: Parameter) -> bool:
     after = next(model.following(model.place(matrix)), None)
-    return after is not None and model.layers[after].role == "adjust" and not model.layers[after].parameters
+    adjusted = after is not None and model.layers[after].role == "adjust" and not model.layers[after].parameters
+    return adjusted or model.sine_multiplier(model.place(matrix)) != 1
 
 
 def _input_is_scaled_down(model: Structure, matrix: Parameter) -> bool:

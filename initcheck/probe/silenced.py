@@ -1,4 +1,4 @@
-"""The loss with the heads at zero, which stands in for chance where no formula gives that."""
+"""The loss with the large layers at zero, which stands in for chance where no formula gives that."""
 
 import math
 from collections.abc import Sequence
@@ -13,24 +13,23 @@ from initcheck.probe.task import Task
 from initcheck.record import Loss
 from initcheck.structure import Structure
 
-_LARGE_STD = 3.0  # below it, ten classes' cross-entropy stays within about twice chance
+_LARGE_STD = 3.0  # scores below it keep ten classes' cross-entropy within about twice chance
 _LARGE_MEAN = 10.0  # a bias for rare positives is smaller
 
 
-def large_heads(model: Structure) -> list[int]:
-    """The fresh heads that may explain a loss of unknown chance, largest first. Only they are worth another pass."""
+def large_layers(model: Structure) -> list[int]:
+    """The fresh layers that may explain a loss of unknown chance. Only they are worth another pass."""
     loss, layers = model.record.loss, model.record.start.layers
     if loss.value is None or not 0 < loss.value < math.inf or loss.expected is not None:
         return []
-    heads = [p for p in model.heads if layers[p].role == "weight" and layers[p].name == layers[p].module]
-    large = [p for p in heads if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
-    fresh = [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
-    return sorted(fresh, key=lambda position: -layers[position].rms)
+    modules = [p for p in sorted(model.live) if layers[p].role == "weight" and layers[p].name == layers[p].module]
+    large = [p for p in modules if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
+    return [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
 
 
-def against_zero_heads(model: Structure, heads: Sequence[int], anatomy: Anatomy, task: Task) -> Loss | None:
+def against_silence(model: Structure, large: Sequence[int], anatomy: Anatomy, task: Task) -> Loss | None:
     """None where zeros are no fair guess: the loss refuses them, or is not positive there."""
-    modules = {anatomy.modules[model.layers[position].module] for position in heads}
+    modules = {anatomy.modules[model.layers[position].module] for position in large}
     hooks = [module.register_forward_hook(_zeroed) for module in modules]
     try:
         at_zero = sweep(anatomy, task).loss.value
@@ -41,7 +40,8 @@ def against_zero_heads(model: Structure, heads: Sequence[int], anatomy: Anatomy,
             hook.remove()
     if at_zero is None or not 0 < at_zero < math.inf:
         return None
-    return Loss("custom", model.record.loss.value, at_zero, drawn=model.record.loss.drawn, scores=heads[0])
+    culprit = max(model.heads.intersection(large) or large[:1], key=lambda position: model.layers[position].rms)
+    return Loss("custom", model.record.loss.value, at_zero, drawn=model.record.loss.drawn, scores=culprit)
 
 
 def _zeroed(module: nn.Module, args: tuple, output: Any) -> Any:
