@@ -109,11 +109,22 @@ def _wide_norms(depth):
     return nn.Sequential(*body, nn.Linear(2048, 10)), torch.randn(16, 2048)
 
 
+def _masked(depth):
+    def layer():
+        masked = Net(lambda m, x: torch.relu(x @ (m.weight * m.mask)), weight=nn.Parameter(torch.randn(64, 64) / 4))
+        masked.register_buffer("mask", torch.rand(64, 64) < 0.5)
+        return masked
+
+    body = nn.Sequential(*(layer() for _ in range(depth)), nn.Linear(64, 10))
+    return Net(lambda m, x: m.body(x / 127.5 - 1), body=body), 255 * torch.rand(16, 64)
+
+
 # From a depth to a model and its inputs.
 DEEP_MODELS = {
     "mlp": lambda depth: (mlp(depth, width=512), torch.randn(64, 512)),
     "convolutions": _convolutions,
     "encoder": lambda depth: (encoder(depth), torch.randn(4, 9, 64)),
     "gated": _gated,
+    "masked": _masked,
     "wide norms": _wide_norms,
 }

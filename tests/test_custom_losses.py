@@ -66,3 +66,29 @@ def test_a_usual_head_costs_no_extra_pass():
     model = Net(lambda m, x: calls.append(1) or m.body(x), body=mlp())
     assert "initial-loss" in check(model, targets=0.01 * torch.randn(48, 10), loss=F.l1_loss).skipped
     assert calls == [1]
+
+
+def flow(std):
+    def forward(m, x):
+        log_volume = 0
+        for net in m.nets:
+            kept, moved = x.chunk(2, 1)
+            log_scale, shift = net(kept).chunk(2, 1)
+            log_scale = log_scale.clamp(-3, 3)
+            x, log_volume = torch.cat([moved * log_scale.exp() + shift, kept], 1), log_volume + log_scale.sum(1)
+        return x.square().sum(1) / 2 - log_volume
+
+    nets = nn.ModuleList(
+        nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)) for _ in range(3)
+    )
+    for weight in [p for p in nets.parameters() if p.ndim > 1] if std else ():
+        nn.init.normal_(weight, std=std)
+    return Net(forward, nets=nets), torch.randn(32, 4), None, lambda out, _: out.mean()
+
+
+def test_a_flow_that_explodes_fails_and_is_repaired():
+    assert initcheck.check(*flow(None)).verdict == "pass"
+    model, inputs, _, loss = broken = flow(1.0)
+    recipe = initcheck.fix(*broken)
+    assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "pass")
+    assert loss(model(inputs), None) < 10  # the identity map has 2

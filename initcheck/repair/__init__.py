@@ -54,8 +54,8 @@ def _trials(bench: _Workbench, before: Report) -> Iterator[_Trial]:
         if (more := choices | targeted.choices(report)) != choices:  # a NaN or a zero may have hidden another fault
             yield (trial := bench.attempt(trial.method, choices := more))
             report = trial.report
-    fell_short = report is not before and report.verdict == "fail"
-    if not conventional.is_called_for(report, {} if fell_short else choices):
+    fell_short = report is not before and conventional.fails_as_a_whole(report)
+    if not (fell_short or conventional.is_called_for(report, choices)):
         return
     choices = conventional.choices(report, choices)
     yield (trial := bench.attempt("Each weight gets the scheme for what follows it", choices))

@@ -43,6 +43,10 @@ def is_called_for(report: Report, targeted: Choices) -> bool:
     return any(cause.rule in _OF_THE_WHOLE and cause.rule not in local for cause in report.causes)
 
 
+def fails_as_a_whole(report: Report) -> bool:
+    return any(finding.rule in _OF_THE_WHOLE and finding.severity == "fail" for finding in report.findings)
+
+
 def choices(report: Report, targeted: Choices) -> Choices:
     model = report.structure
     assert model is not None
