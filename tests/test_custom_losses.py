@@ -61,6 +61,11 @@ def test_a_loss_that_zeros_trivialize_or_break_is_skipped(loss):
     assert "initial-loss" in check(biased(100), loss=loss).skipped
 
 
+def test_a_large_hidden_layer_does_not_count_behind_a_small_head():
+    model = edited(mlp(scale=2), "6.weight", lambda weight: weight.mul_(0.2))
+    assert "initial-loss" in check(model, loss=lambda out, _: out.square().mean()).skipped
+
+
 def test_a_usual_head_costs_no_extra_pass():
     calls = []
     model = Net(lambda m, x: calls.append(1) or m.body(x), body=mlp())

@@ -83,7 +83,7 @@ def test_a_spec_gives_the_cpus_verdict_and_figures(run_json, config):
 def test_a_layers_figures_are_exact(dtype, rows, offset, scale):
     values, calls = (torch.randn(rows, 1031) * scale + offset).to(dtype), []
     model = Net(lambda m, x: calls.append(0) or m.head(x), head=nn.Linear(1031, 1)).to(DEVICE, dtype)
-    report = check(model, values, loss=lambda scores, _: scores.float().sum()).to_dict()
+    report = check(model, values, loss=lambda scores, _: scores.float().sum(), expected=1.0).to_dict()
     exact, layer, weight = values.double(), report["layers"][0], model.head.weight.double()
     assert layer["std"] == pytest.approx(exact.std().item(), rel=1e-4, abs=1e-15 * offset)
     assert abs(layer["mean"] - exact.mean().item()) <= 1e-6 * exact.abs().max().item()

@@ -24,7 +24,8 @@ def large_layers(model: Structure) -> list[int]:
         return []
     modules = [p for p in sorted(model.live) if layers[p].role == "weight" and layers[p].name == layers[p].module]
     large = [p for p in modules if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
-    return [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
+    fresh = [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
+    return [] if all(model.mixed_later[position] for position in fresh) else fresh  # the last weights brought it back
 
 
 def against_silence(model: Structure, large: Sequence[int], anatomy: Anatomy, task: Task) -> Loss | None:

@@ -19,8 +19,8 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
-    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If layers that no norm
-    follows have a std over 3 or a mean beyond 10, one more pass takes the loss with them at zero for chance.
+    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If a last weight layer
+    has a std over 3 or a mean beyond 10, one more pass takes the loss with all such layers at zero for chance.
     Otherwise the rule is skipped: give `loss.expected`.
 
     ## Why it matters
