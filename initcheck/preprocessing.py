@@ -50,10 +50,15 @@ def expected_draws(layers: Sequence[Layer], guessed: frozenset[str]) -> dict[str
         if arrival.source and arrival.source.name in guessed:
             by_input[arrival.source.name].append(arrival)
     return {
-        name: (float(f"{-found[0].mean / found[0].factor:.2g}"), float(f"{1 / found[0].factor:.2g}"))
+        name: (_rounded(round(-found[0].mean, 1) / found[0].factor), _rounded(1 / found[0].factor))
         for name, found in by_input.items()
         if all(0 < arrival.factor < 1 / _DIVIDED for arrival in found)
     }
+
+
+def _rounded(value: float) -> float:
+    """The factor comes from a sample."""
+    return float(f"{value:z.2g}")
 
 
 def _may_rescale(layer: Layer) -> bool:

@@ -88,6 +88,14 @@ def test_a_real_batch_that_is_rescaled_twice_is_blamed_on_that(multiplier):
     assert arrival.factor == pytest.approx(multiplier, rel=0.01)
 
 
+def test_dark_frames_that_the_model_divides_do_not_fail():
+    frames = 255 * torch.rand(48, 64) * (torch.rand(48, 64) < 0.05)
+    model = Net(
+        lambda m, x: m.body(x / 255), body=nn.Sequential(nn.Linear(64, 64, False), nn.ReLU(), nn.Linear(64, 10))
+    )
+    assert check(model, frames).verdict == "pass"
+
+
 def test_bytes_are_judged_as_they_reach_the_weights():
     inputs = torch.randint(256, (48, 64), dtype=torch.uint8)
     assert check(Net(lambda m, x: m.body(x.float()), body=mlp()), inputs).causes[0].rule == "input-scale"

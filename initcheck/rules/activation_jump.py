@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from initcheck.record import MIXING
+from initcheck.record import MIXING, Layer
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
 from initcheck.settings import Thresholds
@@ -36,13 +36,14 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     for path in model.main_paths:
         for source, position in model.steps(path):
             before, layer = model.layers[source], model.layers[position]
-            change = ratio(layer.std, before.std)
+            given = _given_std(before, layer)
+            change = ratio(layer.std, given)
             normalized = layer.has_unit_length or (layer.sets_scale and 0.1 < layer.std < 10)
             if normalized or not factor(change) > limits.activation_jump:
                 continue
             message = (
                 f"the std {times(change, 'rises', 'falls')} at {layer.label}, "
-                f"from {number(before.std)} to {number(layer.std)}"
+                f"from {number(given)} to {number(layer.std)}"
             )
             excuse = _excuse(model, source, position, change, limits)
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
@@ -58,6 +59,14 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 "" if excuse else partial(remedy.mend_layer, model, position),
                 position,
             )
+
+
+def _given_std(before: Layer, layer: Layer) -> float:
+    """A first layer does not answer for the model's own step from pixels towards unit size."""
+    rescaled = layer.traits.given_std
+    if rescaled and factor(rescaled) < factor(before.std):
+        return min(rescaled, before.std, key=lambda std: factor(ratio(layer.std, std)))
+    return before.std
 
 
 def _excuse(model: Structure, source: int, position: int, change: float, limits: Thresholds) -> str | None:
