@@ -48,6 +48,22 @@ def test_any_spelling_of_cross_entropy_has_its_chance(name):
     assert initcheck.fix(model, inputs, targets, CLASSIFICATIONS[name]).after.verdict == "pass"
 
 
+def test_a_head_that_is_no_module():
+    bias = nn.Parameter(torch.full((10,), 50.0))
+    model = Net(lambda m, x: F.linear(m.body(x), m.weight, m.bias), body=mlp()[:-1], weight=mlp()[-1].weight, bias=bias)
+    assert check(model, targets=torch.randn(48, 10), loss=F.l1_loss).verdict == "fail"
+
+
+def test_a_dot_product_of_default_embeddings_fails_a_ranking_loss_and_is_repaired():
+    def forward(m, user, liked, other):
+        return (m.users(user) * (m.items(liked) - m.items(other))).sum(1)
+
+    model = Net(forward, users=nn.Embedding(100, 64), items=nn.Embedding(100, 64))
+    recipe = initcheck.fix(model, tuple(torch.randint(100, (3, 128))), None, lambda out, _: -F.logsigmoid(out).mean())
+    assert recipe.before.structure.record.loss.silenced.expected == pytest.approx(math.log(2))
+    assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "pass")
+
+
 def test_a_loss_inside_the_model_is_judged_too():
     model = Net(lambda m, x: m.body(x), body=biased(-50))
     assert check(model, loss=None, step=lambda m, x: (m(x) - x[:, :10]).abs().mean()).verdict == "fail"

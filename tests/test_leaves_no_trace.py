@@ -81,6 +81,15 @@ def test_the_extra_passes_leave_weights_that_forward_writes(lazy):
     assert same(snapshot(nn.ModuleDict(kept)), before)
 
 
+def test_silencing_a_lookup_that_is_a_view_spares_its_table():
+    table = nn.Parameter(torch.randn(20, 64))
+    model = Net(lambda m, ids: m.table[ids] @ m.table[ids[0]].tanh() + m.table[ids[0]].sum(), table=table)
+    before = snapshot(model)
+    report = check(model, torch.randint(20, (32,)), loss=lambda out, _: (out - 1).abs().mean())
+    assert report.structure.record.loss.silenced
+    assert same(snapshot(model), before)
+
+
 def test_inputs_and_a_loss_with_parameters_are_untouched():
     inputs, scale = torch.randn(8, 64, requires_grad=True), nn.Parameter(torch.ones(()))
     before = inputs.detach().clone()

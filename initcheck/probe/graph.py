@@ -69,8 +69,8 @@ class Node:
 
 
 class Graph:
-    def __init__(self, meter: Meter) -> None:
-        self.batch, self.meter = meter.batch, meter
+    def __init__(self, meter: Meter, silenced: frozenset[tuple[str, ...]]) -> None:
+        self.batch, self.meter, self._silenced = meter.batch, meter, silenced
         self.nodes: list[Node] = []
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.focus: tuple[Tensor, int] | None = None  # of the latest softmax over attention scores
@@ -95,6 +95,9 @@ class Graph:
         traits: Traits = Traits(),  # noqa: B008 (immutable)
     ) -> Node:
         """Measures `tensor` before a later op can overwrite it, and makes it a layer."""
+        # A view of a leaf may be a weight's own memory.
+        if parameters in self._silenced and not (tensor if tensor._base is None else tensor._base).is_leaf:
+            tensor.data.zero_()
         values = moments.real(tensor)
         axis = self._unit_axis(values.shape, op, source)
         name = op if role == "input" else f"{module}.{op}()".lstrip(".")

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor, nn
+from dataclasses import replace
 
 from initcheck.errors import InitcheckError
 from initcheck.probe.anatomy import Anatomy
@@ -22,28 +20,28 @@ def large_layers(model: Structure) -> list[int]:
     loss, layers = model.record.loss, model.record.start.layers
     if loss.value is None or not 0 < loss.value < math.inf or loss.expected is not None:
         return []
-    modules = [p for p in sorted(model.live) if layers[p].role == "weight" and layers[p].name == layers[p].module]
-    large = [p for p in modules if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
-    fresh = [p for p in large if not (model.is_pretrained(p) or model.scale_is_removed(p))]
+    weights = [p for p in sorted(model.live) if layers[p].role == "weight"]
+    large = [p for p in weights if layers[p].std > _LARGE_STD or abs(layers[p].mean) > _LARGE_MEAN]
+    if _large_outputs(model):  # lookups that meet in a dot product make a large score of values of unit size
+        large += [p for p in sorted(model.live) if layers[p].role == "embedding" and not model.mixed_later[p]]
+    fresh = [p for p in large if layers[p].parameters and not (model.is_pretrained(p) or model.scale_is_removed(p))]
     return [] if all(model.mixed_later[position] for position in fresh) else fresh  # the last weights brought it back
 
 
 def against_silence(model: Structure, large: Sequence[int], anatomy: Anatomy, task: Task) -> Loss | None:
     """None where zeros are no fair guess: the loss refuses them, or is not positive there."""
-    modules = {anatomy.modules[model.layers[position].module] for position in large}
-    hooks = [module.register_forward_hook(_zeroed) for module in modules]
+    layers = model.record.start.layers
+    silenced = frozenset(layers[position].parameters for position in large)
     try:
-        at_zero = sweep(anatomy, task).loss.value
+        at_zero = sweep(anatomy, replace(task, silenced=silenced)).loss.value
     except InitcheckError:
         return None
-    finally:
-        for hook in hooks:
-            hook.remove()
     if at_zero is None or not 0 < at_zero < math.inf:
         return None
-    culprit = max(model.heads.intersection(large) or large[:1], key=lambda position: model.layers[position].rms)
+    suspects = _large_outputs(model) if layers[large[0]].role == "embedding" else model.heads.intersection(large)
+    culprit = max(suspects or large[:1], key=lambda position: layers[position].rms)
     return Loss("custom", model.record.loss.value, at_zero, drawn=model.record.loss.drawn, scores=culprit)
 
 
-def _zeroed(module: nn.Module, args: tuple, output: Any) -> Any:
-    return output * 0 if isinstance(output, Tensor) else output
+def _large_outputs(model: Structure) -> set[int]:
+    return {position for position in model.seen.outputs if model.record.start.layers[position].std > _LARGE_STD}

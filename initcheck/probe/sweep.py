@@ -43,7 +43,7 @@ def sweep(anatomy: Anatomy, task: Task, after_forward: Callable[[], None] | None
 
 
 def _sweep(anatomy: Anatomy, task: Task, meter: Meter, after_forward: Callable[[], None] | None) -> Sweep:
-    graph, device = Graph(meter), anatomy.device
+    graph, device = Graph(meter, task.silenced), anatomy.device
     with running(anatomy, task) as undo:
         task = task.copied_to(device)
         tracer = Tracer(anatomy, graph, undo)

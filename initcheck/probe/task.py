@@ -31,6 +31,7 @@ class Task:
     batch_axis: int | None = None  # None: not said, and taken to be 0
     real: bool = True
     guessed: frozenset[str] = frozenset()  # inputs that are standard normal because only their shape is known
+    silenced: frozenset[tuple[str, ...]] = frozenset()  # the layers with these parameters give zeros
     train: bool = True
     autocast: torch.dtype | None = None
     seed: int = 0

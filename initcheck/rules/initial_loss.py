@@ -19,9 +19,9 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
-    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If a last weight layer
-    has a std over 3 or a mean beyond 10, one more pass takes the loss with all such layers at zero for chance.
-    Otherwise the rule is skipped: give `loss.expected`.
+    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If a last weight layer,
+    or a product of lookups, has a std over 3 or a mean beyond 10, one more pass takes the loss with all such layers at
+    zero for chance. Otherwise the rule is skipped: give `loss.expected`.
 
     ## Why it matters
     The model starts confidently wrong, and spends its first steps undoing that with huge gradients.
