@@ -1,12 +1,12 @@
 """What a model makes of its input before the first weights, where that is only a change of scale and mean."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from initcheck.record import Layer
+from initcheck.record import Layer, Pass
 
+SMALLEST, LARGEST = 0.01, 10.0  # RMS of an input that the usual schemes can take
 _DIVIDED = 10  # more than resizing or averaging over neighbours takes from noise
 
 
@@ -43,17 +43,26 @@ def arrivals(layers: Sequence[Layer]) -> Iterator[Arrival]:
             yield Arrival(position, source, mean, std, factor)
 
 
-def expected_draws(layers: Sequence[Layer], guessed: frozenset[str]) -> dict[str, tuple[float, float]]:
-    """A model that divides its input, as by 255, expects large values. The mean and std that it would standardize."""
-    by_input = defaultdict(list)
-    for arrival in arrivals(layers) if guessed else ():
-        if arrival.source and arrival.source.name in guessed:
-            by_input[arrival.source.name].append(arrival)
-    return {
-        name: (_rounded(round(-found[0].mean, 1) / found[0].factor), _rounded(1 / found[0].factor))
-        for name, found in by_input.items()
-        if all(0 < arrival.factor < 1 / _DIVIDED for arrival in found)
-    }
+def expected_draws(seen: Pass, guessed: frozenset[str]) -> dict[str, tuple[float, float]]:
+    """A model that only ever divides its input, as by 255, expects large values: this mean and std, by input."""
+    layers, found = seen.layers, {}
+    for position, layer in enumerate(layers if guessed else ()):
+        if layer.role == "input" and layer.name in guessed:
+            divided = {a.position: a for a in arrivals(layers) if a.source is layer and 0 < a.factor < 1 / _DIVIDED}
+            if divided and _readers(seen, position) == divided.keys():
+                first = divided[min(divided)]
+                found[layer.name] = _rounded(round(-first.mean, 1) / first.factor), _rounded(1 / first.factor)
+    return found
+
+
+def _readers(seen: Pass, source: int) -> set[int]:
+    """The layers that get this input, past those that may only rescale it. The loss counts as one."""
+    carriers, readers = {source}, set[int]()
+    for position, layer in enumerate(seen.layers):
+        if not carriers.isdisjoint(layer.parents):
+            passes_on = layer.role == "aside" or (_may_rescale(layer) and not layer.bent and len(layer.parents) == 1)
+            (carriers if passes_on else readers).add(position)
+    return readers if carriers.isdisjoint(seen.sinks) else readers | {len(seen.layers)}
 
 
 def _rounded(value: float) -> float:

@@ -169,8 +169,9 @@ class Parameter(NamedTuple):
 
     @property
     def is_designed(self) -> bool:
-        """Half or more is zero and the rest positive, as in an identity or a bilinear upsampler."""
-        return self.zeros > 0.45 and self.mean > self.rms * math.sqrt(1 - self.zeros) / 2
+        """Each unit reads one channel, with positive weights, as in an identity or a bilinear upsampler."""
+        filled = 1 - self.zeros  # from a sample
+        return filled < 1 / max([2, *self.shape[1:2]]) + 0.05 and self.mean > self.rms * math.sqrt(filled) / 2
 
     @property
     def gain(self) -> float:

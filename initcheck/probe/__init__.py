@@ -43,7 +43,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         # Raw memory used as indices or as a mask crashes the pass: that is the finding.
         first = Sweep(Pass((), (), (), {}, False), Loss("none"), {}, dict.fromkeys(build.unfilled, 0), (), [])
         left = dict.fromkeys(build.unfilled, 1.0)
-    if redrawn := expected_draws(first.seen.layers, task.guessed):
+    if redrawn := expected_draws(first.seen, task.guessed):
         return replace(probe(model, task.redrawn(redrawn), build), redrawn=redrawn)
     loaded = build.loaded.union(name for name, tensor in anatomy.parameters.items() if is_marked_loaded(tensor))
     methods = adapters.start_methods(anatomy)

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from initcheck.probe import samples
 from initcheck.probe.roles import Call, is_matrix
 from initcheck.record import Use
+
+_PICKED = 1.1  # the size of the weights that are left, over that of all
 
 
 def mask_in(call: Call) -> Tensor | None:
@@ -19,10 +22,12 @@ def mask_in(call: Call) -> Tensor | None:
     return mask if not tag.bent and is_matrix(weight) and mask.shape == weight.shape else None
 
 
-def density(mask: Tensor) -> Tensor:
-    """NaN unless it holds only zeros and ones. It stays on the device."""
+def density(mask: Tensor, call: Call) -> Tensor:
+    """On the device. NaN unless the mask holds only zeros and ones, and did not pick the weights by their size."""
     ones = (mask == 1).count_nonzero()
-    return (ones / mask.numel()).where(ones == mask.count_nonzero(), math.nan)
+    share = ones / mask.numel()
+    left, whole = (vector_norm(values.detach()) for values in (call.output, call.learned[0][0]))
+    return share.where((ones == mask.count_nonzero()) & (left <= _PICKED * share.sqrt() * whole), math.nan)
 
 
 def with_smaller_fans(uses: Mapping[str, Use], densities: Mapping[str, Tensor]) -> dict[str, Use]:

@@ -216,7 +216,7 @@ class Tracer(TorchFunctionMode):
         elif (mask := masks.mask_in(call)) is not None:
             tag = tag._replace(mark="masked")
             if source.parameters[0] not in self.densities:
-                self.densities[source.parameters[0]] = masks.density(mask)
+                self.densities[source.parameters[0]] = masks.density(mask, call)
         for tensor in outputs:
             if tensor is not call.operands[0][0]:
                 self.graph.tag(tensor, tag)

@@ -2,6 +2,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from initcheck.preprocessing import LARGEST, SMALLEST
 from initcheck.record import MIXING, Layer
 from initcheck.rules import remedy
 from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, needs_forward, number, ratio, rule, times
@@ -62,9 +63,9 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
 
 def _given_std(before: Layer, layer: Layer) -> float:
-    """A first layer does not answer for the model's own step from pixels towards unit size."""
+    """A first layer does not answer for the model's own rescaling of the input, where that leaves it in range."""
     rescaled = layer.traits.given_std
-    if rescaled and factor(rescaled) < factor(before.std):
+    if rescaled and SMALLEST < rescaled < LARGEST:
         return min(rescaled, before.std, key=lambda std: factor(ratio(layer.std, std)))
     return before.std
 

@@ -1,12 +1,9 @@
 from collections.abc import Iterator
 
-from initcheck.preprocessing import Arrival, arrivals
+from initcheck.preprocessing import LARGEST, SMALLEST, Arrival, arrivals
 from initcheck.rules.base import SYMPTOMS, Hit, Severity, factor, number, rule
 from initcheck.settings import Thresholds
 from initcheck.structure import Structure
-
-_LARGEST = 10.0
-_SMALLEST = 0.01
 
 
 @rule(explains=SYMPTOMS)
@@ -15,7 +12,7 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     An input whose RMS is over 10 or under 0.01, unless the first weight layer's output is back in range
-    or is normalized. So is one that the model itself rescales 10x (`activation_jump`), away from unit size.
+    or is normalized. What the model itself does to the input first, such as dividing it by 255, counts.
 
     ## Why it matters
     Every scheme assumes inputs of about unit variance, so every activation is off by the same factor.
@@ -29,14 +26,13 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         yield Hit("note", (), message, kind="redrawn")
     for arrival in arrivals(model.layers):
         layer, rescaled = model.layers[arrival.position], factor(arrival.factor) > limits.activation_jump
-        too_large = arrival.rms > _LARGEST and (layer.rms > _LARGEST / 2 or layer.role == "recurrent")
-        smallest = 1 / _LARGEST if rescaled and arrival.factor < 1 else _SMALLEST
+        too_large = arrival.rms > LARGEST and (layer.rms > LARGEST / 2 or layer.role == "recurrent")
         dense = arrival.source is not None and arrival.source.profile.zeros < 0.5
-        if too_large or (dense and 0 < arrival.rms < smallest and layer.signal < smallest):
+        if too_large or (dense and 0 < arrival.rms < SMALLEST and layer.signal < SMALLEST):
             harmless = model.normalized_at_once(arrival.position) and model.scale_is_removed(arrival.position)
             severity: Severity = "note" if harmless else "warn"
             message, fix = _words(arrival, layer.label, rescaled=rescaled)
-            limit = _LARGEST if too_large else smallest
+            limit = LARGEST if too_large else SMALLEST
             yield Hit(severity, (model.blame(arrival.position),), message, arrival.rms, limit, fix)
 
 

@@ -64,7 +64,7 @@ def _centred(model: Structure, matrix: Parameter) -> bool:
 
 
 def _is_shifted(matrix: Parameter) -> bool:
-    if not matrix.std > 0 or matrix.is_designed:
+    if not matrix.std > 0 or matrix.zeros > 0.6 or matrix.is_designed:  # a sparse matrix may be positive by design
         return False
     shift = abs(matrix.mean) / matrix.std
     return shift * math.sqrt(matrix.size) > _EVIDENCE and (shift > _SHIFT or shift * math.sqrt(matrix.use.fan_in) > 4)
