@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from initcheck.errors import InitcheckError, nearest
 from initcheck.rules import RULES
-from initcheck.rules.base import RANK, Hit, Severity, Skipped
+from initcheck.rules.base import OF_LARGE_VALUES, RANK, Hit, Severity, Skipped
 from initcheck.settings import Ignore, Thresholds
 from initcheck.structure import Structure
 
@@ -43,6 +43,15 @@ class _Group(NamedTuple):
     ignored: str | None
 
 
+class _Cause(NamedTuple):
+    rule: str
+    mild: bool
+    shrinks: bool
+
+    def explains(self, symptom: str) -> bool:
+        return symptom in RULES[self.rule].explains and not (self.shrinks and symptom in OF_LARGE_VALUES)
+
+
 def check_ignores(ignores: Sequence[Ignore]) -> None:
     for ignore in ignores:
         if ignore.rule not in RULES:
@@ -53,11 +62,11 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
     groups: dict[_Group, list[Hit]] = {}
     skipped: dict[str, str] = {}
     used: set[int] = set()
-    begins: dict[tuple[str, bool], int] = {}  # a root cause and whether it is mild: the first layer where it shows
+    begins: dict[_Cause, int] = {}  # the first layer where each shows
     applied = [rule for rule in RULES.values() if rule.applies(model)]
     for rule in applied:
         own = [(number, ignore) for number, ignore in enumerate(ignores) if ignore.rule == rule.name]
-        causes = [(name, mild, at) for (name, mild), at in begins.items() if rule.name in RULES[name].explains]
+        causes = [(root.rule, root.mild, at) for root, at in begins.items() if root.explains(rule.name)]
         try:
             hits = list(rule.check(model, limits))
         except Skipped as reason:
@@ -68,7 +77,8 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
             # An ignored finding explains nothing, so what it would have hidden stands on its own.
             cause = _cause_of(hit, causes, anywhere=rule.anywhere) if counts else None
             if counts and cause is None and not hit.aside:
-                begins[rule.name, hit.mild] = min(hit.at, begins.get((rule.name, hit.mild), hit.at))
+                root = _Cause(rule.name, hit.mild, hit.shrinks)
+                begins[root] = min(hit.at, begins.get(root, hit.at))
             groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
     order = list(RULES)  # a rule's symptoms go to its first finding, so those that explain less come last

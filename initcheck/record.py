@@ -190,6 +190,7 @@ class Loss(NamedTuple):
     prior_gap: float | None = None  # nats between that prior and the model's mean prediction
     term: Loss | None = None  # of a custom loss: its largest cross-entropy
     silenced: Loss | None = None  # of a custom loss: the same, with its value when large layers are zero as chance
+    doubtful: bool = False  # of that: the outputs are only somewhat large, and zero may simply suit the targets
     lead: float = 0.0  # nats a label by which it beats the best constant guess at the given classes
     fit: float = 0.0  # standard errors by which each given class favours its own score
     explained: float = 0.0  # share of the variance of given real-valued targets that the output accounts for

@@ -77,6 +77,22 @@ def test_a_loss_that_zeros_trivialize_or_break_is_skipped(loss):
     assert "initial-loss" in check(biased(100), loss=loss).skipped
 
 
+def test_a_somewhat_large_head_only_warns_where_zero_suits_the_targets():
+    model = edited(mlp(), "6.weight", lambda weight: nn.init.normal_(weight, std=0.5))
+    report = check(model, targets=0.2 * torch.randn(48, 10), loss=F.l1_loss)
+    assert 5 < report.causes[0].value < 100
+    assert report.verdict == "warn"
+
+
+def test_weights_that_are_too_small_do_not_explain_a_large_loss():
+    model = edited(mlp(scale=0.4), "6.bias", lambda bias: bias.fill_(100))
+    report = check(model, targets=torch.randn(48, 10), loss=F.l1_loss)
+    assert {cause.rule: cause.severity for cause in report.causes} == {
+        "initial-loss": "fail",
+        "scheme-mismatch": "warn",
+    }
+
+
 def test_a_large_hidden_layer_does_not_count_behind_a_small_head():
     model = edited(mlp(scale=2), "6.weight", lambda weight: weight.mul_(0.2))
     assert "initial-loss" in check(model, loss=lambda out, _: out.square().mean()).skipped

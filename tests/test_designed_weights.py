@@ -32,6 +32,21 @@ def test_pruned_weights_are_repaired_for_that_fan():
     assert model[2].weight_orig.std().item() == pytest.approx(math.sqrt(2 / 32), rel=0.05)
 
 
+def test_a_mask_that_keeps_the_largest_weights_is_not_held_against_them():
+    model = mlp(width=128)
+    for layer in model[:-1:2]:
+        prune.l1_unstructured(layer, "weight", 0.8)
+    assert check(model, torch.randn(48, 128)).verdict == "pass"
+
+
+def test_random_zeros_and_ones_are_no_design():
+    model = mlp()
+    for layer in model[::2]:
+        layer.weight.data.bernoulli_(0.5)
+    recipe = initcheck.fix(model, torch.randn(48, 64), None, "cross_entropy")
+    assert (recipe.before.causes[0].rule, recipe.after.verdict) == ("weight-mean", "pass")
+
+
 def test_a_factor_that_is_no_mask_leaves_the_size_unjudged():
     weight, factor = nn.Parameter(torch.randn(64, 64)), torch.full((64, 64), 0.125)
     model = nn.Sequential(Net(lambda m, x: F.linear(x, m.weight * factor), weight=weight), mlp())

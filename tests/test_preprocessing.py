@@ -28,6 +28,8 @@ class Pixels(nn.Module):
 
     def forward(self, x):
         ways = {"divided": lambda: x / 255, "centred": lambda: x / 127.5 - 1, "module": lambda: self.standardize(x)}
+        if self.how == "skip":
+            return x[:, :10] + self.head(self.body(x / 255))
         return self.head(self.body(ways[self.how]()))
 """
 
@@ -57,6 +59,10 @@ def test_bytes_with_only_a_shape_cover_their_range(run_json, pixels):
     report = run_json(pixels("{how: centred}", "input: {shape: [64], dtype: uint8}"))
     assert report["verdict"] == "pass"
     assert report["layers"][0]["std"] == pytest.approx((2 / 3) ** 0.5, rel=0.1)  # He's gain on values even in [-1, 1]
+
+
+def test_an_input_that_is_also_used_undivided_is_kept(run_json, pixels):
+    assert run_json(pixels("{how: skip}"))["layers"][0]["std"] == pytest.approx(1, rel=0.05)
 
 
 def test_a_scale_that_the_spec_gives_is_kept(run_json, pixels):
@@ -94,6 +100,11 @@ def test_dark_frames_that_the_model_divides_do_not_fail():
         lambda m, x: m.body(x / 255), body=nn.Sequential(nn.Linear(64, 64, False), nn.ReLU(), nn.Linear(64, 10))
     )
     assert check(model, frames).verdict == "pass"
+
+
+def test_a_series_less_its_last_value_may_be_small():
+    series = torch.randn(48, 1) + 0.03 * torch.randn(48, 64)
+    assert check(Net(lambda m, x: m.body(x - x[:, -1:]), body=mlp()), series).verdict == "pass"
 
 
 def test_bytes_are_judged_as_they_reach_the_weights():

@@ -40,7 +40,10 @@ def against_silence(model: Structure, large: Sequence[int], anatomy: Anatomy, ta
         return None
     suspects = _large_outputs(model) if layers[large[0]].role == "embedding" else model.heads.intersection(large)
     culprit = max(suspects or large[:1], key=lambda position: layers[position].rms)
-    return Loss("custom", model.record.loss.value, at_zero, drawn=model.record.loss.drawn, scores=culprit)
+    last = [layers[position] for position in (*large, culprit) if not model.mixed_later[position]]
+    doubtful = all(layer.std < 2 * _LARGE_STD and abs(layer.mean) < _LARGE_MEAN for layer in last)
+    loss = model.record.loss
+    return Loss("custom", loss.value, at_zero, drawn=loss.drawn, scores=culprit, doubtful=doubtful)
 
 
 def _large_outputs(model: Structure) -> set[int]:

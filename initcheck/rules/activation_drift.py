@@ -96,9 +96,8 @@ def _along(model: Structure, stretch: list[tuple[int, float]], limits: Threshold
     elif severity == "warn" and 1 < change < limits.activation_band * math.sqrt(1 + additions):
         severity, message = "note", f"{message}, as {additions} residual additions do"
     fix = "" if severity == "note" else partial(remedy.mend_depth, model, between)
-    return Hit(
-        severity, tuple(map(model.blame, between)), message, factor(change), limit, fix, last, mild=factor(change) < 5
-    )
+    where, size = tuple(map(model.blame, between)), factor(change)
+    return Hit(severity, where, message, size, limit, fix, last, mild=size < 5, shrinks=change < 1)
 
 
 def _in_branches(model: Structure, limits: Thresholds) -> Iterator[Hit]:

@@ -59,6 +59,7 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 limits.activation_jump,
                 "" if excuse else partial(remedy.mend_layer, model, position),
                 position,
+                shrinks=change < 1,
             )
 
 

@@ -27,6 +27,7 @@ class Hit(NamedTuple):
     mild: bool = False  # too slight to explain a failure
     aside: bool = False  # off every route to the loss, so it explains nothing
     causes: tuple[str, ...] | None = None  # the only rules that can explain it; None for all that say they do
+    shrinks: bool = False  # something is too small, which explains no rule in `OF_LARGE_VALUES`
 
 
 class Skipped(Exception):
@@ -81,6 +82,7 @@ SYMPTOMS = frozenset(
         "gradient-flow", "gradient-band", "unstable-steps",
     }
 )  # fmt: skip
+OF_LARGE_VALUES = frozenset({"initial-loss", "saturation", "attention-saturated"})
 
 
 def number(value: float) -> str:

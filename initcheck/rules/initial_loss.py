@@ -10,6 +10,7 @@ from initcheck.structure import Structure
 _EXCESS = 3.0  # nats: with many classes, far less than twice chance
 _USUAL_GAIN = 1.5  # He's is 1.41
 _LEEWAY = 5
+_DOUBT = 20
 
 
 @rule(explains={"unstable-steps"}, anywhere=True)
@@ -19,9 +20,10 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
-    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. If a last weight layer,
+    the error's root. Where chance is unknown, a cross-entropy within the loss is judged. And if a last weight layer,
     or a product of lookups, has a std over 3 or a mean beyond 10, one more pass takes the loss with all such layers at
-    zero for chance. Otherwise the rule is skipped: give `loss.expected`.
+    zero for chance. Up to a std of 6, only 20 times the limit fails. With neither, the rule is skipped: give
+    `loss.expected`.
 
     ## Why it matters
     The model starts confidently wrong, and spends its first steps undoing that with huge gradients.
@@ -61,6 +63,8 @@ def _above_chance(
     chance = max(loss.expected, loss.at_zero or 0)
     excess, power = ratio(loss.value, chance), 2 if loss.kind == "mse" and loss.drawn else 1
     fail, warn = limits.initial_loss**power, limits.initial_loss_warning**power
+    if loss.doubtful:
+        fail *= _DOUBT
     if loss.over_classes:
         warn = min(warn, 1 + _EXCESS / chance)
     if not excess > min(warn, fail):

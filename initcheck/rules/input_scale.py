@@ -33,7 +33,9 @@ def input_scale(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             severity: Severity = "note" if harmless else "warn"
             message, fix = _words(arrival, layer.label, rescaled=rescaled)
             limit = LARGEST if too_large else SMALLEST
-            yield Hit(severity, (model.blame(arrival.position),), message, arrival.rms, limit, fix)
+            yield Hit(
+                severity, (model.blame(arrival.position),), message, arrival.rms, limit, fix, shrinks=not too_large
+            )
 
 
 def _words(arrival: Arrival, reader: str, *, rescaled: bool) -> tuple[str, str]:

@@ -60,4 +60,5 @@ def scheme_mismatch(model: Structure, limits: Thresholds) -> Iterator[Hit]:
                 model.place(matrix),
                 str(too_large),
                 mild=compounded < 2 * _COMPOUNDED,
+                shrinks=not too_large,
             )

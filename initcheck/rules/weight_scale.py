@@ -74,7 +74,9 @@ def _among_peers(model: Structure) -> Iterator[Hit]:
                 size = f"{number(factor(change))}x {'more' if change > 1 else 'less'}"
                 message = f"{matrix.name} has std {number(matrix.std)}, {size} than its role has in other blocks"
                 fix = partial(remedy.redraw, model, matrix, like_peers=True)
-                yield Hit("warn", (matrix.name,), message, factor(change), limit, fix, position, "peers")
+                yield Hit(
+                    "warn", (matrix.name,), message, factor(change), limit, fix, position, "peers", shrinks=change < 1
+                )
 
 
 def _rescaled(model: Structure, matrix: Parameter) -> bool:
@@ -109,4 +111,4 @@ def _for_fans(model: Structure, matrix: Parameter) -> Hit | None:
     peer = remedy.peer_std(model, matrix)
     fix = partial(remedy.redraw, model, matrix, like_peers=bool(peer and factor(peer / matrix.std) > _AMONG_PEERS))
     hidden = model.normalized_at_once(position) and model.scale_is_removed(position)  # so it explains no later fault
-    return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind, mild=hidden)
+    return Hit("warn", (matrix.name,), message, value, limit, fix, position, kind, mild=hidden, shrinks=kind == "small")
