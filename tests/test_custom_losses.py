@@ -98,6 +98,18 @@ def test_a_large_hidden_layer_does_not_count_behind_a_small_head():
     assert "initial-loss" in check(model, loss=lambda out, _: out.square().mean()).skipped
 
 
+def test_a_batch_that_meets_its_margins_only_warns():
+    report = check(mlp(), loss=lambda out, _: (out - 100).relu().mean())
+    assert [(cause.rule, cause.severity) for cause in report.causes] == [("zero-gradient", "warn")]
+
+
+@pytest.mark.parametrize(("std", "verdict"), [(2, "warn"), (8, "fail")])
+def test_a_head_that_rises_from_small_features_is_judged_by_where_it_ends(std, verdict):
+    model = edited(mlp(), "6.weight", lambda weight: nn.init.normal_(weight, std=std))
+    report = check(model, 0.15 * torch.randn(48, 64), loss=None)
+    assert (report.verdict, report.causes[0].where[0].partition(".")[0]) == (verdict, "6")
+
+
 def test_a_usual_head_costs_no_extra_pass():
     calls = []
     model = Net(lambda m, x: calls.append(1) or m.body(x), body=mlp())

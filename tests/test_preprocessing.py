@@ -107,6 +107,16 @@ def test_a_series_less_its_last_value_may_be_small():
     assert check(Net(lambda m, x: m.body(x - x[:, -1:]), body=mlp()), series).verdict == "pass"
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_a_boundary_point_at_zero_is_no_lost_signal(given):
+    def forward(m, x, start):
+        return (m.body(x) - 1).square().mean() + m.body(start if given else 0 * x[:1]).square().mean()
+
+    model = Net(forward, body=mlp(activation=nn.Tanh, scale=0.8))
+    assert check(model, (torch.randn(48, 64), torch.zeros(1, 64)), loss=lambda out, _: out).verdict == "pass"
+    assert check(Net(lambda m, x: m.body(0 * x), body=model.body)).verdict == "fail"
+
+
 def test_bytes_are_judged_as_they_reach_the_weights():
     inputs = torch.randint(256, (48, 64), dtype=torch.uint8)
     assert check(Net(lambda m, x: m.body(x.float()), body=mlp()), inputs).causes[0].rule == "input-scale"

@@ -10,6 +10,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _LUCK = 4.0  # nats over a batch, by which a fresh head may beat the best constant guess
+_MODEST = 5.0  # RMS of scores that the first steps bring down
 _SMALL_TABLE = 1e-3
 _USABLE = 0.2  # the signal after a norm whose epsilon damps it
 
@@ -31,7 +32,8 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     These get a note: a scale that a later norm removes, unless that norm's epsilon swallows it; pooling
     and sigmoid gates; a small head, or one that fits the labels; a lookup, or a learned vector for each
     number, as tabular models have; a first layer or a norm that brings its input to unit size; a rise that ends below
-    0.1. These only warn: one drop on a residual stream, and the rise at a sum over positions.
+    0.1. These only warn: one drop on a residual stream, the rise at a sum over positions, and a head that rises from
+    small features to under 5.
     """
     needs_forward(model)
     for path in model.main_paths:
@@ -50,7 +52,8 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             lone_drop = not path.plain and layer.role in MIXING and 1 > change > 1 / limits.activation_drift
             # By no weight or activation.
             unexplained = (layer.bent or layer.role == "sum") if change < 1 else layer.role == "pool"
-            severity: Severity = "note" if excuse else "warn" if lone_drop or unexplained else "fail"
+            modest_head = position in model.heads and layer.rms < _MODEST
+            severity: Severity = "note" if excuse else "warn" if lone_drop or unexplained or modest_head else "fail"
             yield Hit(
                 severity,
                 (model.blame(position),),
@@ -66,6 +69,8 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 def _given_std(before: Layer, layer: Layer) -> float:
     """A first layer does not answer for the model's own rescaling of the input, where that leaves it in range."""
     rescaled = layer.traits.given_std
+    if rescaled == 0 == layer.std:  # one point, as for a boundary condition
+        return 0.0
     if rescaled and SMALLEST < rescaled < LARGEST:
         return min(rescaled, before.std, key=lambda std: factor(ratio(layer.std, std)))
     return before.std

@@ -20,7 +20,8 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     ## What it checks
     Zero or tiny tensors that get a gradient are nudged, as a first step would, and the pass is repeated.
     A parameter that feeds the loss and is still cut off fails; one that the pass never uses warns. So does a
-    side branch that only picks indices, as in top-k routing: it may be trained by a loss of its own.
+    side branch that only picks indices, as in top-k routing: it may be trained by a loss of its own. So does a
+    batch whose loss is exactly zero.
 
     ## Why it matters
     It keeps its random start for the whole run. The usual causes are `detach`, `no_grad`, and two zero
@@ -40,6 +41,10 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     if not model.layers or not math.isfinite(sum(seen.grad_norms.values())):
         raise Skipped("the gradients are not finite")
     reached = [p for p in trainable if seen.grad_norms.get(p.name) or p.grad_norm]
+    if record.loss.value == 0 and not reached:  # as a margin loss is where the batch meets its margins
+        message = "the loss is exactly zero for this batch, so no parameter gets a gradient"
+        yield Hit("warn", (), message, 0, 0, "check with a batch that the model gets wrong", causes=_BLOCKING)
+        return
     names, modules = {p.name for p in reached}, {p.module for p in reached}
     # A bias before a norm, or on attention's keys, has no gradient by construction.
     cut = [p for p in trainable if p.name not in names and not (p.use.job in ("bias", "shift") and p.module in modules)]
