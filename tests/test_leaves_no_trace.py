@@ -126,6 +126,19 @@ def test_the_callers_grad_mode_does_not_matter(context):
     assert inside.to_dict() == check(model, inputs).to_dict()
 
 
+def test_a_start_from_the_data_is_still_to_come_after_lazy_modules_are_shaped():
+    def forward(m, x):
+        if not m.started:
+            m.shift.data.copy_(-x.mean(0))
+            m.started = True
+        return x + m.shift
+
+    model = nn.Sequential(nn.LazyLinear(64), Net(forward, shift=nn.Parameter(torch.zeros(64)), started=False), mlp())
+    check(model)
+    assert not model[1].started
+    assert not model[1].shift.any()
+
+
 def test_lazy_modules_stay_materialized_with_fresh_statistics():
     model = nn.Sequential(nn.LazyLinear(64), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(10))
     assert check(model).verdict == "pass"

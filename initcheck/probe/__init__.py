@@ -16,7 +16,7 @@ from initcheck.probe.gates import gates_opened
 from initcheck.probe.guard import weights_kept
 from initcheck.probe.leak import confirm_leak
 from initcheck.probe.pretrained import is_marked_loaded
-from initcheck.probe.state import seeded
+from initcheck.probe.state import preserved, seeded
 from initcheck.probe.sweep import Sweep, sweep
 from initcheck.probe.task import Task
 from initcheck.probe.weights import describe_parameters
@@ -83,8 +83,14 @@ def materialized(model: nn.Module, task: Task) -> Anatomy:
     if not inspection.has_lazy_tensors(anatomy):
         return anatomy
     modes = {module: module.training for module in anatomy.modules.values()}
+    shaped = [module for module in modes if not inspection.is_lazy(module)]
     try:
-        with seeded(task.seed, *anatomy.devices), weights_kept(anatomy), torch.no_grad():
+        with (
+            preserved(shaped, train=False),
+            seeded(task.seed, *anatomy.devices),
+            weights_kept(anatomy),
+            torch.no_grad(),
+        ):
             task.copied_to(anatomy.device).forward(anatomy.model.eval())
     except Exception as error:
         raise InitcheckError(f"the forward pass failed: {describe(error)}") from error

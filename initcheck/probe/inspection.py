@@ -29,5 +29,10 @@ def broken_ties(anatomy: Anatomy) -> tuple[tuple[str, ...], ...]:
     return tuple((source, copy) for copy, source in declared.items() if copy in own and source in own)
 
 
+def is_lazy(module: torch.nn.Module) -> bool:
+    """It holds a tensor that has no shape yet."""
+    return any(map(torch.nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values())))
+
+
 def has_lazy_tensors(anatomy: Anatomy) -> bool:
     return any(torch.nn.parameter.is_lazy(tensor) for tensor in anatomy.tensors.values())

@@ -18,7 +18,7 @@ from initcheck.probe.task import Task
 def running(anatomy: Anatomy, task: Task) -> Iterator[Undo]:
     """For a pass that is seeded, and leaves no trace."""
     modules = list(anatomy.modules.values())
-    with _preserved(modules, train=task.train) as undo, seeded(task.seed, *anatomy.devices), ExitStack() as stack:
+    with preserved(modules, train=task.train) as undo, seeded(task.seed, *anatomy.devices), ExitStack() as stack:
         if not anatomy.is_local_cpu and any(isinstance(m, nn.RNNBase) and not m.training for m in modules):
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
@@ -87,11 +87,11 @@ class Undo:
 
 
 @contextmanager
-def _preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
-    """Restores attributes, modes, buffers and gradients. `modules` starts with the root."""
-    undo, root = Undo(), modules[0]
-    was_training = root.training
-    switch = train and not all(module.training for module in modules)
+def preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
+    """Restores attributes, modes, buffers and gradients. To `train`, `modules` must start with the root."""
+    undo = Undo()
+    root = modules[0] if train and not all(module.training for module in modules) else None
+    was_training = root is not None and root.training
     tables: list[dict] = [table for m in modules for table in (vars(m), m._buffers, m._parameters, m._modules)]
     before = [table.copy() for table in tables]
     try:
@@ -103,7 +103,7 @@ def _preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
             for parameter in module._parameters.values():
                 if parameter is not None:
                     undo.keep_grad(parameter)
-        if switch:
+        if root is not None:
             root.train()
         with ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
@@ -112,7 +112,7 @@ def _preserved(modules: Sequence[nn.Module], *, train: bool) -> Iterator[Undo]:
             stack.enter_context(torch.enable_grad())
             yield undo
     finally:
-        if switch:
+        if root is not None:
             root.train(was_training)  # an override may do more than set the flag
         for table, entries in zip(tables, before, strict=True):
             table.clear()
