@@ -80,10 +80,10 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
 def materialized(model: nn.Module, task: Task) -> Anatomy:
     """Lazy modules get their shapes from one pass in eval mode, which moves no statistics."""
     anatomy = Anatomy(model)
-    if not inspection.has_lazy_tensors(anatomy):
+    shaped = [module for module in anatomy.modules.values() if not inspection.is_lazy(module)]
+    if len(shaped) == len(anatomy.modules):
         return anatomy
     modes = {module: module.training for module in anatomy.modules.values()}
-    shaped = [module for module in modes if not inspection.is_lazy(module)]
     try:
         with (
             preserved(shaped, train=False),

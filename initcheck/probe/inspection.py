@@ -31,8 +31,5 @@ def broken_ties(anatomy: Anatomy) -> tuple[tuple[str, ...], ...]:
 
 def is_lazy(module: torch.nn.Module) -> bool:
     """It holds a tensor that has no shape yet."""
-    return any(map(torch.nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values())))
-
-
-def has_lazy_tensors(anatomy: Anatomy) -> bool:
-    return any(torch.nn.parameter.is_lazy(tensor) for tensor in anatomy.tensors.values())
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return any(tensor is not None and torch.nn.parameter.is_lazy(tensor) for tensor in tensors)
