@@ -45,6 +45,17 @@ def residual(*layers):
     return Net(lambda m, x: x + m.branch(x), branch=nn.Sequential(*layers))
 
 
+def coupled(couplings, x, bounded=lambda scale: scale):
+    """A flow of affine couplings: its output, and the log of its change of volume."""
+    volume = 0
+    for coupling in couplings:
+        kept, changed = x.chunk(2, 1)
+        scale, shift = coupling(kept).chunk(2, 1)
+        scale = bounded(scale)
+        x, volume = torch.cat([changed * scale.exp() + shift, kept], 1), volume + scale.sum(1)
+    return x, volume
+
+
 def resnet(blocks=4):
     body = [residual(nn.LayerNorm(64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)) for _ in range(blocks)]
     return nn.Sequential(nn.Linear(64, 64), *body, nn.LayerNorm(64), nn.Linear(64, 10))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from models import Net, check, edited, mlp, rules_of
+from models import Net, check, coupled, edited, mlp, rules_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -119,12 +119,7 @@ def test_a_usual_head_costs_no_extra_pass():
 
 def flow(std):
     def forward(m, x):
-        log_volume = 0
-        for net in m.nets:
-            kept, moved = x.chunk(2, 1)
-            log_scale, shift = net(kept).chunk(2, 1)
-            log_scale = log_scale.clamp(-3, 3)
-            x, log_volume = torch.cat([moved * log_scale.exp() + shift, kept], 1), log_volume + log_scale.sum(1)
+        x, log_volume = coupled(m.nets, x, lambda scale: scale.clamp(-3, 3))
         return x.square().sum(1) / 2 - log_volume
 
     nets = nn.ModuleList(

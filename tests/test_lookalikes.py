@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from models import Net, check, edited, encoder, he, mlp, residual, rules_of
+from models import Net, check, coupled, edited, encoder, he, mlp, residual, rules_of
 from test_rules import SEQUENCES, written_out_attention, zero
 from torch import nn
 from torch.nn import functional as F
@@ -17,18 +17,10 @@ def failures(report):
 
 
 def flow(zeroed):
-    def forward(m, x):
-        volume = 0
-        for coupling in m.couplings:
-            kept, changed = x.chunk(2, 1)
-            scale, shift = coupling(kept).chunk(2, 1)
-            x, volume = torch.cat([changed * scale.exp() + shift, kept], 1), volume + scale.sum(1)
-        return x, volume
-
     def coupling():
         return zero(nn.Sequential(he(nn.Linear(32, 64)), nn.ReLU(), nn.Linear(64, 64, bias=False)), zeroed)
 
-    model = Net(forward, couplings=nn.ModuleList(coupling() for _ in range(4)))
+    model = Net(lambda m, x: coupled(m.couplings, x), couplings=nn.ModuleList(coupling() for _ in range(4)))
     return check(model, loss=lambda result, _: (result[0].square().sum(1) / 2 - result[1]).mean())
 
 
