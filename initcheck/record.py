@@ -150,6 +150,7 @@ class Parameter(NamedTuple):
     outlier: float  # the largest value found, in robust stds
     clones: float  # share of units that repeat another unit
     grad_norm: float | None  # None: no gradient arrived
+    unevenness: float | None = None  # of a matrix's rows' lengths, where independent draws give 1
 
     @property
     def module(self) -> str:
@@ -226,6 +227,17 @@ class Step(NamedTuple):
     parameter_norms: Mapping[str, float]  # after the update
 
 
+class Misfit(NamedTuple):
+    """A call of `load_state_dict` that skipped all or most of a module's parameters."""
+
+    kind: Literal["renamed", "nested", "foreign", "empty"]
+    theirs: str = ""  # the prefix of the names in the checkpoint, the key that they are under, or one of them
+    ours: str = ""  # the prefix in the module
+    ending: str = ""  # of one name, after the prefix
+    module: str = ""
+    layers: int = 0
+
+
 @dataclass(frozen=True)
 class Build:
     """What was seen while the model was built."""
@@ -234,6 +246,8 @@ class Build:
     unfilled: tuple[str, ...] = ()
     broken_ties: tuple[tuple[str, ...], ...] = ()
     loaded: frozenset[str] = frozenset()
+    overwritten: frozenset[str] = frozenset()  # loaded, and then drawn again
+    misfits: tuple[Misfit, ...] = ()
     origins: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # module: file and line
 
 
@@ -289,6 +303,7 @@ class Record:
     redrawn: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # input: the mean and std that suit it
     gates: tuple[str, ...] = ()
     unfilled: Mapping[str, bool] = field(default_factory=dict)  # name: whether the pass read it
+    overwritten: frozenset[str] = frozenset()  # as seen in the build, or else as the weights look
     unregistered: tuple[str, ...] = ()
     repeated: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # module: its other names
     bad_statistics: Mapping[str, str] = field(default_factory=dict)  # buffer: what is wrong

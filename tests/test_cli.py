@@ -261,3 +261,10 @@ def test_only_the_models_own_words_follow_the_report(write):
     """
     command = [sys.executable, "-m", "initcheck", "run", f"{write('net.py', code)}:build", "--input", "16"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stderr.endswith("goodbye\n")
+
+
+def test_fix_is_not_suggested_for_what_only_the_code_can_mend(cli, write):
+    spec = write("linear.yaml", "{model: {layers: [{Linear: 64}, {Linear: 10}, Softmax]}, input: {shape: [8]}}")
+    text = cli("run", spec, "--set", "loss=cross_entropy").stdout
+    assert "explain squashed-logits" in text
+    assert "repair:" not in text

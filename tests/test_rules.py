@@ -278,7 +278,7 @@ FAULTS = [
     ("nothing-judged", "warn", "1.body.0", lambda: partly_hidden(1, 4), {}),
     ("sample-leak", "warn", None, badly_broadcast, {}),
 ]
-TESTED_ELSEWHERE = {"identical-shards", "replicas-differ", "active-adapter", "baseline-drift"}
+TESTED_ELSEWHERE = {"identical-shards", "replicas-differ", "active-adapter", "baseline-drift", "lost-checkpoint"}
 
 
 @pytest.mark.parametrize(("rule", "severity", "place", "build", "options"), FAULTS, ids=[case[0] for case in FAULTS])

@@ -15,7 +15,7 @@ from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
 from initcheck.probe.guard import weights_kept
 from initcheck.probe.leak import confirm_leak
-from initcheck.probe.pretrained import is_marked_loaded
+from initcheck.probe.pretrained import is_marked_loaded, look_drawn_again
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.sweep import Sweep, sweep
 from initcheck.probe.task import Task
@@ -45,9 +45,15 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         left = dict.fromkeys(build.unfilled, 1.0)
     if redrawn := expected_draws(first.seen, task.guessed):
         return replace(probe(model, task.redrawn(redrawn), build), redrawn=redrawn)
-    loaded = build.loaded.union(name for name, tensor in anatomy.parameters.items() if is_marked_loaded(tensor))
+    marked = frozenset(name for name, tensor in anatomy.parameters.items() if is_marked_loaded(tensor))
+    loaded = (build.loaded | marked) - build.overwritten
     methods = adapters.start_methods(anatomy)
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, loaded)
+    overwritten = build.overwritten
+    if not build.watched:
+        overwritten = look_drawn_again([p for p in parameters.values() if p.name in marked])
+        written = (name for name in overwritten if anatomy.parameters[name]._version)  # looks alone may deceive `fix`
+        parameters |= {name: parameters[name]._replace(pretrained=False) for name in written}
     parameters = adapters.with_origins(anatomy, parameters, first.seen, loaded, methods)
     unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(first, blank, left)
     look = partial(_look, anatomy, task)
@@ -66,6 +72,7 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
         varied_batch=task.varied,
         gates=gates,
         unfilled=unfilled,
+        overwritten=overwritten,
         unregistered=first.unregistered,
         repeated={name: tuple(others) for name, others in anatomy.repeated.items()},
         bad_statistics=inspection.bad_statistics(anatomy),

@@ -10,6 +10,7 @@ from initcheck.record import LARGEST_GAIN, Parameter
 from initcheck.structure import role_of
 
 _FRESH, _TRAINED = 1.25, 1.7  # unevenness of the rows' lengths, where independent draws give 1
+_LEEWAY = 0.4  # of that, for one draw
 _FEWEST = 4  # matrices in a module, for it to be judged by itself
 _EVIDENCE = 6.0  # standard errors
 _WIDE = 0.1  # of a gain's mean: deliberate noise is less
@@ -20,6 +21,13 @@ _UNIFORM = -0.9  # a kurtosis that training never leaves
 def is_marked_loaded(parameter: object) -> bool:
     """transformers marks what `from_pretrained` filled."""
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def look_drawn_again(loaded: list[Parameter]) -> frozenset[str]:
+    """All or none: a trained model has some matrices that look drawn, but not most."""
+    matrices = [p for p in loaded if p.use.job in ("matrix", "recurrent", "embedding")]
+    drawn = [p for p in matrices if p.constant or (abs((p.unevenness or 0) - 1) < _LEEWAY and p.kurtosis < _HEAVY / 2)]
+    return frozenset(p.name for p in drawn if len(drawn) > max(_FEWEST, len(matrices) / 2))
 
 
 def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) -> set[str]:

@@ -1,7 +1,6 @@
 """Watching a model being built: memory that nothing wrote, ties that broke, and who made each layer."""
 
 import inspect
-import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,12 +10,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from initcheck.probe import filler
 from initcheck.probe.anatomy import Anatomy
-from initcheck.probe.pretrained import is_marked_loaded
+from initcheck.probe.loading import Loading
+from initcheck.probe.misfits import Misfits
 from initcheck.record import Build
 
 _NOT_THE_USERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib")}, str(Path(__file__).parents[1]), "<")
@@ -28,7 +28,7 @@ class Watch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._loaded: dict[int, int] = {}  # a parameter's id: its version once loaded
+        self.loading, self._misfits = Loading(), Misfits()
         self.finds_origins = True
         self.origins: WeakKeyDictionary[nn.Module, tuple[str, int]] = WeakKeyDictionary()
         self._assigned: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
@@ -44,7 +44,7 @@ class Watch(TorchFunctionMode):
             # The public switch also imports the compiler, which takes over a second.
             torch._C._set_deterministic_algorithms(True, warn_only=True)
             fills.fill_uninitialized_memory = True  # type: ignore[attr-defined]
-            with self:
+            with self, self._misfits.watching():
                 yield
         finally:
             registration.remove()
@@ -55,23 +55,17 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _EMPTIES and result.dtype == torch.bool and result.ndim:
             result.view(torch.uint8).fill_(filler.BYTE)  # PyTorch's own filler, True, is a valid value
-        elif func is Tensor.copy_ and isinstance(result, nn.Parameter) and _loading_from_file(args[1]):
-            self.note_loaded(result)
+        self.loading.follow(func, args, kwargs or {}, result)
+        self._misfits.follow(func, args)
         return result
-
-    def note_loaded(self, parameter: Tensor) -> None:
-        self._loaded[id(parameter)] = parameter._version
-
-    def loaded(self, anatomy: Anatomy) -> frozenset[str]:
-        """What was filled from a file, and not written since."""
-        parameters = anatomy.parameters.items()
-        return frozenset(name for name, p in parameters if self._loaded.get(id(p)) == p._version or is_marked_loaded(p))
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         # A token outlives the parameter, so it still shows the tie after `to_empty` has replaced both ends.
         holder, slot = self._holders.get(id(parameter), (ref(module), name))
         earlier = holder()
         shared = earlier is not None and earlier._parameters.get(slot) is parameter
+        if not shared:
+            self.loading.note_new(parameter)
         token = self._assigned.get(earlier, {}).get(slot) if shared and earlier is not None else None
         self._assigned.setdefault(module, {})[name] = token or object()
         self._holders[id(parameter)] = (ref(module), name)
@@ -87,17 +81,13 @@ class Watch(TorchFunctionMode):
             for name, token in self._assigned.get(module, {}).items():
                 if (parameter := module._parameters.get(name)) is not None:
                     groups[token].setdefault(id(parameter), f"{prefix}.{name}".lstrip("."))
+        loaded = self.loading.loaded(anatomy)
         return Build(
             watched=True,
             unfilled=tuple(filler.shares(anatomy.buffers)),
             broken_ties=tuple(tuple(names.values()) for names in groups.values() if len(names) > 1),
-            loaded=self.loaded(anatomy),
+            loaded=loaded,
+            overwritten=self.loading.overwritten(anatomy),
+            misfits=tuple(self._misfits.found(anatomy, loaded)),
             origins={name: self.origins[module] for name, module in anatomy.modules.items() if module in self.origins},
         )
-
-
-def _loading_from_file(source: Any) -> bool:
-    """Inside `load_state_dict`, from memory that a file gave: unlike a model's own, that cannot be resized."""
-    if sys._getframe(2).f_code.co_name != "_load_from_state_dict":
-        return False
-    return type(source) is Tensor and source.layout == torch.strided and not source.untyped_storage().resizable()

@@ -85,6 +85,7 @@ def describe_parameters(
             outlier,
             clones,
             grad_norms.get(name),
+            evidence.get(name),
         )
     marked = found.keys() & loaded
     unknown = [p for p in found.values() if p.name not in marked and math.isfinite(p.mean)]

@@ -39,7 +39,7 @@ def report_lines(
     lines += [*([] if quiet and not report.causes else [Text()]), *verdict_line(report.verdict, report.tally())]
     if report.causes:
         lines.append(Text(f"      more:   initcheck explain {report.causes[0].rule}", "dim"))
-        if report.spec:
+        if report.spec and not all(RULES[cause.rule].in_code for cause in report.causes):
             seed = ["--seed", str(report.structure.record.seed)] if report.seeds and report.structure else []
             lines += _command("repair:", ["initcheck", "fix", report.spec, *flags, *seed, "-o", "fixed.yaml"])
     return lines

@@ -46,6 +46,7 @@ class Rule:
     anywhere: bool
     # What only an option or some kinds of model give. Without it the rule is no part of the check.
     needs: Callable[[Structure], object] | None
+    in_code: bool  # no choice of weights mends it, so `fix` cannot
 
     def applies(self, model: Structure) -> bool:
         return self.needs is None or bool(self.needs(model))
@@ -69,9 +70,13 @@ class Rule:
 
 
 def rule(
-    *, explains: Iterable[str] = (), anywhere: bool = False, needs: Callable[[Structure], object] | None = None
+    *,
+    explains: Iterable[str] = (),
+    anywhere: bool = False,
+    needs: Callable[[Structure], object] | None = None,
+    in_code: bool = False,
 ) -> Callable[[Check], Rule]:
-    return lambda check: Rule(check.__name__.replace("_", "-"), check, frozenset(explains), anywhere, needs)
+    return lambda check: Rule(check.__name__.replace("_", "-"), check, frozenset(explains), anywhere, needs, in_code)
 
 
 # What follows from weights of the wrong size or form.

@@ -12,7 +12,7 @@ _STRAY = 10  # stds
 _FEWEST = 8  # values, to tell a random tensor's distribution
 
 
-@rule(needs=lambda model: model.record.baseline)
+@rule(needs=lambda model: model.record.baseline, in_code=True)
 def baseline_drift(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """The start differs from a stored report by more than another seed would explain.
 

@@ -6,7 +6,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule()
+@rule(in_code=True)
 def broken_tie(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Weights that were tied while the model was built have come apart.
 

@@ -6,7 +6,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule()
+@rule(in_code=True)
 def no_nonlinearity(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Weight layers follow each other with no activation between them.
 

@@ -5,7 +5,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule(anywhere=True)
+@rule(anywhere=True, in_code=True)
 def nothing_judged(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """Few or no layers with weights were seen between the input and the loss.
 

@@ -5,7 +5,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule(explains={"activation-drift"})
+@rule(explains={"activation-drift"}, in_code=True)
 def repeated_block(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """One block is listed several times.
 

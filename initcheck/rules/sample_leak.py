@@ -15,7 +15,7 @@ _WAYS = {
 }
 
 
-@rule()
+@rule(in_code=True)
 def sample_leak(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """One sample's output depends on the other samples in its batch.
 

@@ -5,7 +5,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 
-@rule()
+@rule(in_code=True)
 def unregistered_parameter(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     """The forward pass uses a parameter that `model.parameters()` does not list.
 

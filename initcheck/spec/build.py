@@ -104,7 +104,7 @@ def _build(
         if spec.model.checkpoint:
             progress.update("loading the checkpoint")
             for tensor in load_checkpoint(model, source.path(spec.model.checkpoint), spec.model.fresh):
-                watch.note_loaded(tensor)
+                watch.loading.note_loaded(tensor)
         if spec.model.lora is not None:
             with _stage("adding LoRA"), gathered.GatheredOnUse() if sharded and not shards_last else nullcontext():
                 model = libraries.with_lora(model, spec.model.lora)
@@ -117,7 +117,7 @@ def _build(
         task = batches.make_task(source, model, batch, device)
     with gathered.GatheredOnUse() if sharded else nullcontext():
         anatomy = materialized(model, task)
-    apply_rules(anatomy.model, spec.init, spec.seed, watch.loaded(anatomy))
+    apply_rules(anatomy.model, spec.init, spec.seed, watch.loading.loaded(anatomy))
     case = Case(
         model, task, watch.summary(anatomy), source.name, spec.thresholds, spec.ignore, spec.optimizer.model_dump()
     )
@@ -133,11 +133,8 @@ def watched(factory: Callable[[], Any], seed: int) -> tuple[nn.Module, Build]:
 
 
 def _shard(model: nn.Module, device: torch.device, watch: Watch, spread: Spread | None) -> None:
-    loaded = watch.loaded(Anatomy(model))
-    with spread.handing_over() if spread else nullcontext():
+    with watch.loading.across_new_parameters(model), spread.handing_over() if spread else nullcontext():
         shard.shard_model(model, device)
-    for name in loaded:  # each is a new object now
-        watch.note_loaded(model.get_parameter(name))
 
 
 def _set_up(model: nn.Module, methods: list[str]) -> None:
