@@ -1,9 +1,10 @@
 """From the rules' hits to findings: ignores applied, symptoms put under their causes, one cause once."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import NamedTuple
 
 from initcheck.errors import InitcheckError, nearest
@@ -47,6 +48,7 @@ class _Cause(NamedTuple):
     rule: str
     mild: bool
     shrinks: bool
+    fails: bool
 
     def explains(self, symptom: str) -> bool:
         return symptom in RULES[self.rule].explains and not (self.shrinks and symptom in OF_LARGE_VALUES)
@@ -62,23 +64,24 @@ def judge(model: Structure, limits: Thresholds, ignores: Sequence[Ignore] = ()) 
     groups: dict[_Group, list[Hit]] = {}
     skipped: dict[str, str] = {}
     used: set[int] = set()
-    begins: dict[_Cause, int] = {}  # the first layer where each shows
+    begins: dict[_Cause, set[int]] = {}  # the layers where each shows
+    reach = cache(partial(_reach, model))
     applied = [rule for rule in RULES.values() if rule.applies(model)]
     for rule in applied:
         own = [(number, ignore) for number, ignore in enumerate(ignores) if ignore.rule == rule.name]
-        causes = [(root.rule, root.mild, at) for root, at in begins.items() if root.explains(rule.name)]
         try:
             hits = list(rule.check(model, limits))
         except Skipped as reason:
             skipped[rule.name] = str(reason)
             continue
+        roots = [root for root in begins if hits and root.explains(rule.name)]
+        causes = [(root, reach(frozenset(begins[root]), rule.anywhere)) for root in roots]
         for hit, ignored in (part for whole in hits for part in _split(whole, own, used)):
             counts = hit.severity != "note" and ignored is None
             # An ignored finding explains nothing, so what it would have hidden stands on its own.
             cause = _cause_of(hit, causes, anywhere=rule.anywhere) if counts else None
             if counts and cause is None and not hit.aside:
-                root = _Cause(rule.name, hit.mild, hit.shrinks)
-                begins[root] = min(hit.at, begins.get(root, hit.at))
+                begins.setdefault(_Cause(rule.name, hit.mild, hit.shrinks, hit.severity == "fail"), set()).add(hit.at)
             groups.setdefault(_Group(rule.name, hit.kind, hit.severity == "note", cause, ignored), []).append(hit)
     ran = {rule.name for rule in applied} - skipped.keys()
     order = list(RULES)  # a rule's symptoms go to its first finding, so those that explain less come last
@@ -92,12 +95,27 @@ def verdict(findings: Iterable[Finding]) -> str:
     return VERDICTS[max((RANK[finding.severity] for finding in findings), default=0)]
 
 
-def _cause_of(hit: Hit, causes: list[tuple[str, bool, int]], *, anywhere: bool) -> str | None:
-    for name, mild, at in causes:
-        possible = hit.causes is None or name in hit.causes
-        if possible and (anywhere or at <= hit.at) and not (mild and hit.severity == "fail"):
-            return name
-    return None
+def _cause_of(hit: Hit, causes: list[tuple[_Cause, Container[int]]], *, anywhere: bool) -> str | None:
+    possible = [
+        (cause, reached)
+        for cause, reached in causes
+        if (hit.causes is None or cause.rule in hit.causes) and not (cause.mild and hit.severity == "fail")
+    ]
+    near = [cause for cause, reached in possible if hit.at in reached]
+    # Through a product or the loss, a broken branch may upset the gradients of another.
+    far = [cause for cause, _ in possible if anywhere and cause.fails]
+    return next((cause.rule for cause in (*near, *far)), None)
+
+
+def _reach(model: Structure, places: frozenset[int], backward: bool) -> Container[int]:
+    """The layers that a fault feeds, and those that its gradient reaches. One with no place of its own is at 0."""
+    if 0 in places:
+        return range(model.end + 1)
+    found = {*places, model.end}
+    for position in range(min(places), model.end):
+        if not found.isdisjoint(model.layers[position].parents):
+            found.add(position)
+    return found | model.upstream(tuple(places)) | {0} if backward else found
 
 
 def _split(hit: Hit, ignores: list[tuple[int, Ignore]], used: set[int]) -> Iterable[tuple[Hit, str | None]]:
