@@ -131,6 +131,9 @@ def test_a_norm_from_gram_matrices_is_the_gradients(left, right, cancels, dtype)
     inputs, gradient = inputs.to(dtype), torch.cat([gradient, -cancels * gradient]).to(dtype)
     formed = (inputs.T @ gradient).double().norm().item()
     assert gram.norm(inputs, gradient)[0] == pytest.approx(formed, rel=1e-4, abs=0)
+    ones = torch.ones_like(inputs), torch.ones_like(gradient)
+    among_others = gram.norms([ones[0], inputs, inputs], [ones[1], gradient, 0 * gradient])
+    assert [pair[0] for pair in among_others] == pytest.approx([2 * 60_000**0.5, formed, 0], rel=1e-4, abs=0)
 
 
 def first_gradient_if_weights_agree(model, inputs):
@@ -185,9 +188,9 @@ def masked(m, x):
 )
 def test_only_a_weight_with_one_plain_use_is_spared_its_gradient(monkeypatch, forward, spared, bias):
     model = Net(forward, a=nn.Linear(128, 128, bias), b=nn.Linear(128, 128, bias))
-    taken = calls_of(monkeypatch, gram, "norm")
+    taken = calls_of(monkeypatch, gram, "norms")
     assert first_gradient_if_weights_agree(model, torch.randn(8, 128)) > 0
-    assert len(taken) == len(spared if bias else spared.replace("a", ""))
+    assert sum(len(inputs) for inputs, _ in taken) == len(spared if bias else spared.replace("a", ""))
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ def test_moments_hold_at_any_scale(power, offset, count, dtype):
     with np.errstate(all="ignore"):
         reading = meter.read("", values, values, 0)
         meter.read_gradient(reading, values)
+        meter.collect()
     for mean, std in moments.fetch([reading.mean_and_std, moments.in_float64(values)]):
         assert std == pytest.approx(exact.std().item(), rel=1e-4, abs=0)
         assert abs(mean - exact.mean().item()) <= 1e-5 * exact.abs().max().item()

@@ -6,7 +6,7 @@ from torch import Tensor
 from initcheck import memory, progress
 from initcheck.errors import InitcheckError, describe
 from initcheck.probe import moments, sharded
-from initcheck.probe.divert import divert
+from initcheck.probe.divert import Diversion
 from initcheck.probe.tensors import dense_bytes, is_sharded
 from initcheck.probe.tracer import Tracer
 
@@ -24,13 +24,15 @@ def gradient_norms(tracer: Tracer, objective: Tensor) -> dict[str, float]:
 
     progress.update("backward pass")
     try:
-        leaves = divert(objective, norms, hooks) if anatomy.is_local_cpu else None
+        diversion = Diversion(norms)
+        leaves = diversion.leaves(objective, hooks) if anatomy.is_local_cpu else None
         formed = {id(leaf) for leaf in leaves or anatomy.parameters.values()}
         for name, parameter in anatomy.parameters.items():
             if id(parameter) in formed and parameter.requires_grad and _is_taken_on_arrival(tracer, name):
                 hooks.append(parameter.register_post_accumulate_grad_hook(take))
         with torch.autocast("cpu", enabled=False):  # a caller's would round the shortcuts' products
             objective.backward(inputs=leaves)
+            diversion.finish()
     except Exception as error:
         raise InitcheckError(f"the backward pass failed: {describe(error)}") from error
     sharded.average_replicated_gradients(anatomy)

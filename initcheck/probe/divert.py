@@ -3,6 +3,7 @@
 Every activation's gradient still comes from autograd, so no other figure changes.
 """
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -11,41 +12,56 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from initcheck.probe import convolutions, gram, moments
+from initcheck.probe.backlog import Backlog
 from initcheck.probe.convolutions import Shortcut
 from initcheck.probe.tensors import is_plainly_saved
 
 type Node = Any  # of an autograd graph
+_SMALL = 1 << 15  # values
 _CONVOLUTION = "ConvolutionBackward0"
 # The name under which a product saves its input, and the place of its weight.
 _OPERANDS = {"AddmmBackward0": ("mat1", 2), "MmBackward0": ("self", 1), _CONVOLUTION: ("input", 1)}
 
 
-def divert(objective: Tensor, norms: dict[int, moments.Pending], hooks: list) -> list[Tensor] | None:
-    """The leaves that `backward` should be limited to. It puts the norm of each other one in `norms`, by id.
+class Diversion:
+    def __init__(self, norms: dict[int, moments.Pending]) -> None:
+        """It puts the norm of each weight that it takes out in `norms`, by id."""
+        self._norms, self._small = norms, Backlog(partial(_take_together, norms))
 
-    Remove the `hooks` afterwards: each holds its own node, in a cycle that the collector cannot see.
-    """
-    uses = _uses(objective.grad_fn)
-    # A function written in Python may run a backward pass of its own, as a reentrant checkpoint does.
-    if any(issubclass(kind, BackwardCFunction) for kind in set(map(type, uses))):
-        return None
-    diverted: set[int] = set()
-    for node in uses:
-        if type(node).__name__ in _OPERANDS and (shortcuts := _shortcuts(node, uses)):
-            hooks.append(node.register_prehook(partial(_on_gradient, node, shortcuts, norms)))
-            diverted.update(shortcuts)
-    return (
-        [node.variable for node in uses if _is_leaf(node) and id(node.variable) not in diverted] if diverted else None
-    )
+    def leaves(self, objective: Tensor, hooks: list) -> list[Tensor] | None:
+        """Those that `backward` should be limited to.
+
+        Remove the `hooks` afterwards: each holds its own node, in a cycle that the collector cannot see.
+        """
+        uses = _uses(objective.grad_fn)
+        # A function written in Python may run a backward pass of its own, as a reentrant checkpoint does.
+        if any(issubclass(kind, BackwardCFunction) for kind in set(map(type, uses))):
+            return None
+        diverted: set[int] = set()
+        for node in uses:
+            if type(node).__name__ in _OPERANDS and (shortcuts := _shortcuts(node, uses)):
+                hooks.append(node.register_prehook(partial(self._on_gradient, node, shortcuts)))
+                diverted.update(shortcuts)
+        left = [node.variable for node in uses if _is_leaf(node) and id(node.variable) not in diverted]
+        return left if diverted else None
+
+    def finish(self) -> None:
+        self._small.work_off()
+
+    def _on_gradient(self, product: Node, shortcuts: dict[int, Shortcut], gradients: tuple[Tensor | None]) -> None:
+        if gradients[0] is not None:
+            inputs, gradient = _inputs(product), gradients[0].to_dense()
+            for key, shortcut in shortcuts.items():
+                if shortcut is gram.norm and (size := inputs.numel() + gradient.numel()) <= _SMALL:
+                    self._small.add((inputs.shape, gradient.shape), (key, inputs, gradient.clone()), size)
+                else:
+                    self._norms[key] = shortcut(inputs, gradient)
 
 
-def _on_gradient(
-    product: Node, shortcuts: dict[int, Shortcut], norms: dict[int, moments.Pending], gradients: tuple[Tensor | None]
-) -> None:
-    if gradients[0] is not None:
-        inputs, gradient = _inputs(product), gradients[0].to_dense()
-        for key, shortcut in shortcuts.items():
-            norms[key] = shortcut(inputs, gradient)
+@torch.no_grad()
+def _take_together(norms: dict[int, moments.Pending], _: Hashable, waiting: list[tuple[int, Tensor, Tensor]]) -> None:
+    keys, inputs, gradients = zip(*waiting, strict=True)
+    norms.update(zip(keys, gram.norms(inputs, gradients), strict=True))
 
 
 def _uses(root: Node) -> dict[Node, int]:

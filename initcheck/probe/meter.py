@@ -1,14 +1,14 @@
 """Measuring activations and their gradients as they pass, without keeping them.
 
-On a CPU the cost is calls for a small tensor, and trips through memory for a large one. So a small one
-is measured by NumPy, whose calls are cheaper. A large one waits for the next op: if that is a batch
-norm, it has done the work already. The figures of all norms are then worked out together, since every
-call is slow just after an op has emptied the caches.
+On a CPU the cost is calls for a small tensor, and trips through memory for a large one. So a small one is copied,
+and measured with others of its shape. A large one waits for the next op: if that is a batch norm, it has done the work
+already. The figures of all norms are then worked out together.
 
 On a GPU an activation's figures are taken in float32, and whether that was enough shows only after the pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 from weakref import ref
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from initcheck import progress
 from initcheck.probe import batch_norm, moments, samples
+from initcheck.probe.backlog import Backlog
 
 _SMALL = 10_000  # past this, NumPy's dot product may start threads of its own
 _ONES = np.ones(_SMALL, np.float32)
@@ -29,11 +30,14 @@ class Reading:
     """The measurements of one tensor. Layers that merely pass it on share them."""
 
     name: str
-    grid: samples.Sample
+    grid: samples.Sample = field(init=False)
     mean_and_std: moments.Pending = (np.nan, np.nan)
     awaits_gradient: bool = False
     grad_norm: moments.Pending | None = None
     grad_values: samples.Sample | None = None
+
+
+type _Copy = tuple[Reading, Tensor]
 
 
 class _Waiting(NamedTuple):
@@ -70,18 +74,16 @@ class Meter:
         self._normed: list[_Normed] = []
         self._last_gradient: _Seen | None = None
         self._grids, self._gradients = samples.Shelf(), samples.Shelf()  # only the second outlives the pass
-        # Small tensors are copied here: handing one to NumPy would forbid its owner to resize it.
-        self._scratch = np.empty(_SMALL, np.float32)
-        self._views: dict[torch.Size, tuple[Tensor, np.ndarray, np.ndarray]] = {}
+        self._small = Backlog(partial(_read_small, self._grids))
+        self._small_gradients = Backlog(partial(_read_small_gradients, self._gradients))
 
     def read(self, name: str, tensor: Tensor, values: Tensor, unit_axis: int) -> Reading:
-        """`values` is `moments.real(tensor)`."""
-        if small := self._copied_if_small(values):
-            _, flat, ones = small
-            pair = moments.from_sums(float(flat.dot(ones)), float(flat.dot(flat)), len(flat))
-            grid = self._grids.take(flat, samples.grid_places(values.shape, self.batch, unit_axis))
-            return Reading(name, grid, pair or moments.careful(values))
-        reading = Reading(name, self._grids.keep(samples.grid(values, self.batch, unit_axis)))
+        """`values` is `moments.real(tensor)`. The figures are complete after `collect`."""
+        reading = Reading(name)
+        if _is_small(values):
+            self._small.add((values.shape, self.batch, unit_axis), (reading, values.clone()), values.numel())
+            return reading
+        reading.grid = self._grids.keep(samples.grid(values, self.batch, unit_axis))
         if self._normed and self._normed[-1].awaits(tensor):
             self._normed[-1].after = reading
         elif self._waits and tensor.requires_grad and batch_norm.could_measure(tensor):
@@ -122,6 +124,8 @@ class Meter:
 
     def collect(self) -> None:
         """Call it last. It waits for the device."""
+        self._small.work_off()
+        self._small_gradients.work_off()
         arrived = map(float, samples.arrays([part for _, taken in self._hurried for part in taken.parts]))
         for reading, taken in self._hurried:
             pair = taken.finish(next(arrived), next(arrived))
@@ -137,22 +141,33 @@ class Meter:
             reading.grad_norm, reading.grad_values = last.reading.grad_norm, last.reading.grad_values
             return
         values = moments.real(gradient)
-        if small := self._copied_if_small(values):
-            flat = small[1]
-            reading.grad_norm = moments.from_squares(float(flat.dot(flat)), values)
-            reading.grad_values = self._gradients.take(flat, samples.scattered_places(len(flat), samples.KEPT))
+        if _is_small(values):
+            self._small_gradients.add(values.shape, (reading, values.clone()), values.numel())
         else:
             reading.grad_norm, reading.grad_values = moments.norm(values), self._gradients.keep(samples.scatter(values))
             self._last_gradient = _Seen(reading, ref(gradient), gradient._version)
 
-    def _copied_if_small(self, values: Tensor) -> tuple[Tensor, np.ndarray, np.ndarray] | None:
-        """The copy as a tensor and as a flat array, and as many ones."""
-        if not (values.is_cpu and values.dtype in _FITS_FLOAT32):
-            return None
-        if (views := self._views.get(shape := values.shape)) is None:
-            if (count := shape.numel()) > _SMALL:
-                return None
-            flat = self._scratch[:count]
-            views = self._views[shape] = (torch.from_numpy(flat).view(shape), flat, _ONES[:count])
-        views[0].copy_(values)
-        return views
+
+def _is_small(values: Tensor) -> bool:
+    return values.numel() <= _SMALL and values.is_cpu and values.dtype in _FITS_FLOAT32 and type(values) is Tensor
+
+
+def _read_small(shelf: samples.Shelf, key: tuple[torch.Size, int, int], waiting: list[_Copy]) -> None:
+    rows = _stacked(waiting)
+    totals, squares = np.vecdot(rows, _ONES[: rows.shape[1]]).tolist(), np.vecdot(rows, rows).tolist()
+    grids = shelf.take(rows, samples.grid_places(*key))
+    for (reading, values), total, square, grid in zip(waiting, totals, squares, grids, strict=True):
+        reading.grid = grid
+        reading.mean_and_std = moments.from_sums(total, square, rows.shape[1]) or moments.careful(values)
+
+
+def _read_small_gradients(shelf: samples.Shelf, _: torch.Size, waiting: list[_Copy]) -> None:
+    rows = _stacked(waiting)
+    drawn = shelf.take(rows, samples.scattered_places(rows.shape[1], samples.KEPT))
+    for (reading, values), square, sample in zip(waiting, np.vecdot(rows, rows).tolist(), drawn, strict=True):
+        reading.grad_norm, reading.grad_values = moments.from_squares(square, values), sample
+
+
+def _stacked(waiting: list[_Copy]) -> np.ndarray:
+    with torch.autocast("cpu", enabled=False):  # which refuses to stack the other half dtype
+        return torch.stack([values for _, values in waiting]).float().numpy().reshape(len(waiting), -1)

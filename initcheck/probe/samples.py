@@ -31,8 +31,8 @@ class Shelf:
         room, self._free = self._free[:count], self._free[count:]
         return room.reshape(shape)
 
-    def take(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return values.take(places, out=self._room(places.shape), mode="clip")
+    def take(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return rows.take(places, 1, out=self._room((len(rows), *places.shape)), mode="clip")
 
     def keep(self, sample: Tensor) -> Sample:
         if not sample.is_cpu or sample.dtype == torch.float64:
