@@ -208,7 +208,7 @@ class Structure:
     def blame(self, position: int) -> str:
         """The module whose weights set this layer's scale: the nearest with any, upstream."""
         at = position
-        while not self.layers[at].parameters and (source := self._source(at)) is not None:
+        while not self._has_a_say(at) and (source := self._source(at)) is not None:
             at = source
         owner = self.layers[at if self.layers[at].parameters else position]
         return owner.module or (owner.parameters[0] if owner.parameters else owner.name)
@@ -297,6 +297,11 @@ class Structure:
                 else:
                     shares[position] = shares[parents[-1]]
         return shares
+
+    def _has_a_say(self, position: int) -> bool:
+        """It has weights, and not just a bias of zero."""
+        layer = self.layers[position]
+        return any(layer.role != "adjust" or self.parameters[name].rms != 0 for name in layer.parameters)
 
     def _own_matrix(self, position: int) -> Parameter | None:
         for name in reversed(self.layers[position].parameters):

@@ -139,3 +139,18 @@ DEEP_MODELS = {
     "masked": _masked,
     "wide norms": _wide_norms,
 }
+
+
+def loaded(model):
+    """As transformers leaves what it loads: marked, and never written."""
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
+        parameter._is_hf_initialized = True
+    return model
+
+
+def uneven(model):
+    """As training leaves the rows."""
+    for weight in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+        weight.data *= torch.randn(len(weight), 1).mul(0.4).exp()
+    return model

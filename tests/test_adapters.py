@@ -6,19 +6,13 @@ import numpy as np
 import peft
 import pytest
 import torch
-from models import Net, check, he, mlp, rules_of, same, snapshot
+from models import Net, check, he, loaded, mlp, rules_of, same, snapshot
 from torch import nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 import initcheck
 from initcheck.probe.adapters import _ranks_line_up
-
-
-def loaded(model):
-    for parameter in model.parameters():
-        parameter._is_hf_initialized = True
-    return model
 
 
 def sparse(depth=3):

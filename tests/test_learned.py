@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import Net, he, mlp, same, snapshot
+from models import Net, he, loaded, mlp, same, snapshot
 from torch import nn
 from torch.nn import functional as F
 
@@ -159,9 +159,7 @@ def test_an_overfitted_head_is_kept_on_data_that_it_gets_wrong(copied):
 @pytest.mark.parametrize("steps", [0, 45])
 def test_layers_on_a_pretrained_body_are_kept_once_they_are_trained(steps):
     inputs, targets = labelled()
-    model = nn.Sequential(mlp()[:-1], *by_default())
-    for parameter in model[0].parameters():
-        parameter._is_hf_initialized = True
+    model = nn.Sequential(loaded(mlp()[:-1]), *by_default())
     recipe = initcheck.fix(trained(model, inputs, targets, steps, 2e-3), inputs, loss="cross_entropy")
     assert "3.weight" in (recipe.kept if steps else recipe.choices)
 

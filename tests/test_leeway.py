@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import Net, check, encoder, he, residual, rules_of
+from models import Net, check, encoder, he, loaded, residual, rules_of, uneven
 from torch import nn
 from torch.nn import functional as F
 
@@ -66,9 +66,7 @@ def test_a_new_head_on_large_pretrained_features(features, weights, scores, seve
     body, head = nn.Linear(64, 256), nn.Linear(256, 2)
     nn.init.normal_(body.weight, std=features / 8)
     nn.init.normal_(head.weight, std=weights / 16)
-    for parameter in body.parameters():
-        parameter._is_hf_initialized = True
-    model = Net(lambda m, x: m.head(m.body(x)) * scores, body=body, head=head)
+    model = Net(lambda m, x: m.head(m.body(x)) * scores, body=loaded(uneven(body)), head=head)
     assert severity_of("initial-loss", check(model, torch.randn(256, 64))) == severity
 
 

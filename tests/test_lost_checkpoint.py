@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from models import check, mlp
+from models import check, mlp, uneven
 from torch import nn
 
 import initcheck
@@ -170,8 +170,7 @@ def test_a_model_from_transformers_that_is_drawn_again_is_seen_built_or_not(thro
         vocab_size=100, hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128
     )
     trained = transformers.BertForSequenceClassification(config)
-    drawing(lambda weight: weight.data.mul_(torch.randn(len(weight), 1).mul(0.4).exp()))(trained)
-    trained.save_pretrained("bert")
+    uneven(trained).save_pretrained("bert")
     batch = {"input_ids": torch.randint(100, (4, 8)), "labels": torch.randint(2, (4,))}
 
     def load():

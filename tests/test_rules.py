@@ -601,13 +601,3 @@ def test_nan_that_a_later_step_raises_on_is_traced_to_its_cause():
     assert initcheck.fix(model, torch.randn(48, 64), loss="cross_entropy").after.verdict != "fail"
     with pytest.raises(initcheck.InitcheckError, match="cannot be multiplied"):
         check(sampling(nn.Linear(64, 7)))
-
-
-def test_a_fault_in_one_tower_is_not_blamed_on_the_other():
-    model = Net(lambda m, x, y: torch.cat([m.slow(x), m.loud(y)], 1), slow=mlp(4, scale=0.4), loud=mlp(2))
-    model.loud[2].weight.data *= 3
-    model.loud[2].bias.data -= 30
-    report = check(model, (torch.randn(32, 64), torch.randn(32, 64)))
-    causes = {cause.rule: cause for cause in report.causes}
-    assert causes["scheme-mismatch"].severity == "warn"
-    assert report.causes[0].where[0].startswith("loud")

@@ -15,7 +15,7 @@ from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.gates import gates_opened
 from initcheck.probe.guard import weights_kept
 from initcheck.probe.leak import confirm_leak
-from initcheck.probe.pretrained import is_marked_loaded, look_drawn_again
+from initcheck.probe.pretrained import are_drawn_again, is_marked_loaded, look_drawn_again
 from initcheck.probe.state import preserved, seeded
 from initcheck.probe.sweep import Sweep, sweep
 from initcheck.probe.task import Task
@@ -51,9 +51,10 @@ def probe(model: nn.Module, task: Task, build: Build) -> Record:
     parameters = describe_parameters(anatomy, first.uses, first.seen.grad_norms, loaded)
     overwritten = build.overwritten
     if not build.watched:
-        overwritten = look_drawn_again([p for p in parameters.values() if p.name in marked])
-        written = (name for name in overwritten if anatomy.parameters[name]._version)  # looks alone may deceive `fix`
-        parameters |= {name: parameters[name]._replace(pretrained=False) for name in written}
+        claimed = [p for p in parameters.values() if p.name in marked]
+        certain = are_drawn_again(claimed, {name for name in marked if anatomy.parameters[name]._version})
+        parameters |= {name: parameters[name]._replace(pretrained=False) for name in certain}
+        overwritten = certain or look_drawn_again(claimed)
     parameters = adapters.with_origins(anatomy, parameters, first.seen, loaded, methods)
     unfilled = {name: True for name, p in parameters.items() if math.isnan(p.mean)} | _unfilled(first, blank, left)
     look = partial(_look, anatomy, task)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from statistics import median
 
 from initcheck.record import LARGEST_GAIN, Parameter
@@ -11,6 +11,7 @@ from initcheck.structure import role_of
 
 _FRESH, _TRAINED = 1.25, 1.7  # unevenness of the rows' lengths, where independent draws give 1
 _LEEWAY = 0.4  # of that, for one draw
+_MATRICES = ("matrix", "recurrent", "embedding")
 _FEWEST = 4  # matrices in a module, for it to be judged by itself
 _EVIDENCE = 6.0  # standard errors
 _WIDE = 0.1  # of a gain's mean: deliberate noise is less
@@ -25,9 +26,36 @@ def is_marked_loaded(parameter: object) -> bool:
 
 def look_drawn_again(loaded: list[Parameter]) -> frozenset[str]:
     """All or none: a trained model has some matrices that look drawn, but not most."""
-    matrices = [p for p in loaded if p.use.job in ("matrix", "recurrent", "embedding")]
-    drawn = [p for p in matrices if p.constant or (abs((p.unevenness or 0) - 1) < _LEEWAY and p.kurtosis < _HEAVY / 2)]
+    matrices = [p for p in loaded if p.use.job in _MATRICES]
+    drawn = list(filter(_looks_drawn, matrices))
     return frozenset(p.name for p in drawn if len(drawn) > max(_FEWEST, len(matrices) / 2))
+
+
+def are_drawn_again(loaded: list[Parameter], written: Container[str]) -> frozenset[str]:
+    """Those that leave no doubt. Optimizers write weights too, and a write through `.data` leaves no sign."""
+    judged = [p for p in loaded if p.name in written and p.use.job in (*_MATRICES, "gain")]
+    by_an_init = sum(map(_looks_drawn, judged)) > len(judged) / 2
+    return frozenset(p.name for p in (*_bad_draws(loaded), *(p for p in loaded if by_an_init and p.name in written)))
+
+
+def _bad_draws(parameters: list[Parameter]) -> list[Parameter]:
+    """Some trained models have many large matrices, of which a few look drawn."""
+    matrices = [p for p in parameters if p.use.job == "matrix"]
+    large = [p for p in matrices if p.gain > LARGEST_GAIN]
+    return [*(p for p in matrices if p.constant), *(large if all(map(_looks_drawn, large)) else ())]
+
+
+def _looks_drawn(parameter: Parameter) -> bool:
+    if parameter.use.job == "gain":
+        return parameter.constant or abs(parameter.mean) < parameter.std / 2
+    even = abs((parameter.unevenness or 0) - 1) < _LEEWAY
+    return parameter.constant or (even and parameter.kurtosis < _HEAVY / 2)
+
+
+def made_of_loaded(parameters: Iterable[Parameter]) -> set[str]:
+    """Beside loaded weights: tables that were tiled, stretched or cut from them, which no draw is like."""
+    tables = (p for p in parameters if p.use.job == "embedding" and not p.constant)
+    return {p.name for p in tables if (p.clones > 0.25 and p.zeros < 0.1) or (p.unevenness or 0) > _TRAINED}
 
 
 def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) -> set[str]:
@@ -84,6 +112,7 @@ def _newly_drawn(parameters: list[Parameter], oddness: Mapping[str, float], apar
     return [
         *(p for p in parameters if p.constant and p.size > 1 and p.use.job != "unused"),
         *(p for p in matrices if p.kurtosis < _UNIFORM),
+        *_bad_draws(matrices),
         *(p for p in alone if role_of(p.name) in even and oddness.get(p.name, 0) <= _TRAINED),
         *(p for p in alone if p.name not in oddness and p.gain > LARGEST_GAIN),  # too few rows to tell by
     ]

@@ -1,6 +1,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 from initcheck.preprocessing import LARGEST, SMALLEST
 from initcheck.record import MIXING, Layer
@@ -54,16 +55,27 @@ def activation_jump(model: Structure, limits: Thresholds) -> Iterator[Hit]:
             unexplained = (layer.bent or layer.role == "sum") if change < 1 else layer.role == "pool"
             modest_head = position in model.heads and layer.rms < _MODEST
             severity: Severity = "note" if excuse else "warn" if lone_drop or unexplained or modest_head else "fail"
+            steps = _built_up(model, source, position, limits) if change > 1 and not excuse else []
+            mend = partial(remedy.mend_depth, model, steps) if steps else partial(remedy.mend_layer, model, position)
             yield Hit(
                 severity,
-                (model.blame(position),),
+                tuple(map(model.blame, steps or [position])),
                 f"{message}; {excuse}" if excuse else message,
                 factor(change),
                 limits.activation_jump,
-                "" if excuse else partial(remedy.mend_layer, model, position),
+                "" if excuse else mend,
                 position,
                 shrinks=change < 1,
             )
+
+
+def _built_up(model: Structure, source: int, position: int, limits: Thresholds) -> list[int]:
+    """The additions within a long branch, where they and no one layer made it large."""
+    chain = [position]
+    while chain[-1] > source and (parents := model.feeding(chain[-1])):
+        chain.append(max(parents, key=lambda parent: model.layers[parent].rms))
+    sudden = any(model.layers[a].rms > limits.activation_jump * model.layers[b].rms for a, b in pairwise(chain))
+    return [] if sudden else [p for p in reversed(chain[1:-1]) if model.layers[p].role == "sum"]
 
 
 def _given_std(before: Layer, layer: Layer) -> float:

@@ -40,7 +40,8 @@ def dead_relu(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         # Values that were zero already, as padding is, are not the ReLU's doing.
         given = [model.layers[parent] for parent in layer.parents]
         already = min((parent.profile.zeros for parent in given), default=0)
-        if layer.bent and zeros < _ALL:  # top-k or a mask may have set them
+        centred = zeros < 1 and all(parent.mean > -parent.std / 2 for parent in given)
+        if layer.bent and (zeros < _ALL or centred):  # top-k or a mask may have set them
             continue
         if already < 1 and (zeros - already) / (1 - already) <= limits.dead_relu:
             continue

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from initcheck.record import Loss, Parameter
+from initcheck.record import LARGEST_GAIN, MIXING, Loss, Parameter
 from initcheck.rules import remedy
 from initcheck.rules.base import Hit, Severity, Skipped, needs_whole_pass, number, ratio, rule
 from initcheck.settings import Thresholds
@@ -76,19 +76,45 @@ def _above_chance(
         severity, message = "note", f"{message}; the head is pretrained and the targets are drawn"
     fix = ""
     source = model.largest_term(position)
+    culprit = model.blame(source)
     if severity != "note" and _are_scaled_cosines(model, position):
         severity, message = "warn", f"{message}; the scores are cosines times a constant, which no weights change"
         fix = "a smaller scale or margin; or give loss.expected, if these are meant"
-    elif (head := model.matrix_at(source)) and (size := model.layers[position].rms) > 0 and severity != "note":
+    elif (head := model.matrix_at(source)) and model.layers[position].rms > 0 and severity != "note":
         if severity == "fail" and excess < _LEEWAY * fail and _is_usual_on_pretrained(model, head):
             severity, message = "warn", f"{message}; the head has the usual size, and its pretrained input is large"
-        shrink = f"{min(0.5, 0.5 / size):.2g}"
-        if model.scale_is_removed(model.place(head)):  # a smaller weight would change nothing
-            fix = f"scores * {shrink}  # shrink the gain or temperature after the last norm"
-        else:
-            offset = "" if loss.over_classes else remedy.zero_bias(model, head, 0.9 * size)  # softmax ignores one
-            fix = offset or f"{remedy.tensor(head.name)}.data.mul_({shrink})"
-    yield Hit(severity, (model.blame(source),), message, excess, fail if excess > fail else warn, fix, position)
+        culprit, fix = _to_shrink(model, loss, head, position)
+    yield Hit(severity, (culprit,), message, excess, fail if excess > fail else warn, fix, position)
+
+
+def _to_shrink(model: Structure, loss: Loss, head: Parameter, position: int) -> tuple[str, str]:
+    """What makes the scores large, and the remedy."""
+    scores, at = model.layers[position], model.place(head)
+    shrink = f"{min(0.5, 0.5 / scores.rms):.2g}"
+    if (gain := _amplifier(model, head, position)) is not None:
+        culprit, factor = model.blame(gain), model.parameters[model.layers[gain].parameters[0]]
+        if factor.rms == 0:
+            return culprit, f"nn.init.ones_({remedy.tensor(factor.name)})  # it divides the output"
+        return culprit, f"scores * {shrink}  # shrink {culprit}; a log-scale holds the log of the factor"
+    culprit = model.blame(at if model.layers[at].rms > scores.rms / 3 else model.largest_term(position))
+    if head.pretrained and loss.over_classes:
+        if -scores.mean > 2 * scores.std:  # then a new row's score of about zero stands out
+            return culprit, "table[n:] = table[:n].mean(0)  # for rows added to the n pretrained ones"
+        return culprit, "check the labels, and that the head was trained with these layers"
+    if model.scale_is_removed(at):  # a smaller weight would change nothing
+        return culprit, f"scores * {shrink}  # shrink the gain or temperature after the last norm"
+    offset = "" if loss.over_classes else remedy.zero_bias(model, head, 0.9 * scores.rms)  # softmax ignores one
+    return culprit, offset or f"{remedy.tensor(head.name)}.data.mul_({shrink})"
+
+
+def _amplifier(model: Structure, head: Parameter, scores: int) -> int | None:
+    """A learned factor after the head that makes most of the scores' size, such as a temperature."""
+    between = sorted(model.upstream((scores,), up_to=MIXING))
+    gains = (p for p in between if model.layers[p].role == "gain" and model.layers[p].parameters)
+    sizes = {
+        p: ratio(model.layers[p].rms, max((model.layers[q].rms for q in model.feeding(p)), default=0)) for p in gains
+    }
+    return max((p for p in sizes if sizes[p] > max(LARGEST_GAIN, head.gain)), key=sizes.__getitem__, default=None)
 
 
 def _is_usual_on_pretrained(model: Structure, head: Parameter) -> bool:

@@ -127,12 +127,24 @@ def mend_layer(model: Structure, position: int) -> str:
     matrix = model.matrix_at(position)
     if matrix is None:
         return ""
-    return zero_bias(model, matrix, 0.5) or redraw(model, matrix)
+    return zero_bias(model, matrix, 0.5) or _rescale(model, matrix) or redraw(model, matrix)
+
+
+def _rescale(model: Structure, matrix: Parameter) -> str:
+    """For a weight that is reworked when used, so that no scheme gives its size. Under weight norm, its lengths do."""
+    layer = model.layers[position := model.place(matrix)]
+    given = max((model.layers[parent].rms for parent in model.feeding(position)), default=0)
+    if matrix.use.direct or not (0 < given < math.inf and 0 < layer.rms < math.inf):
+        return ""
+    lengths = (name for name in layer.parameters if name.endswith(("weight_g", "original0")))
+    return f"{tensor(next(lengths, matrix.name))}.data.mul_({given / layer.rms:.2g})"
 
 
 def zero_bias(model: Structure, matrix: Parameter, least: float) -> str:
     """Empty unless this weight has a bias whose mean is at least so large."""
-    bias = model.parameters.get(matrix.name.removesuffix("weight") + "bias")
+    after = model.layers[next(model.following(model.place(matrix)), model.place(matrix))]
+    added = after.parameters[0] if after.role == "adjust" and after.parameters else None  # as in `x @ w + b`
+    bias = model.parameters.get(added or matrix.name.removesuffix("weight") + "bias")
     return f"nn.init.zeros_({tensor(bias.name)})" if bias and bias is not matrix and abs(bias.mean) >= least else ""
 
 

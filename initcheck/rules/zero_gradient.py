@@ -21,7 +21,7 @@ def zero_gradient(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     Zero or tiny tensors that get a gradient are nudged, as a first step would, and the pass is repeated.
     A parameter that feeds the loss and is still cut off fails; one that the pass never uses warns. So does a
     side branch that only picks indices, as in top-k routing: it may be trained by a loss of its own. So does a
-    batch whose loss is exactly zero.
+    batch whose loss is exactly zero, and a pretrained backbone under `no_grad`, which is a way to freeze it.
 
     ## Why it matters
     It keeps its random start for the whole run. The usual causes are `detach`, `no_grad`, and two zero
@@ -113,7 +113,10 @@ def _cut_off(model: Structure, cut: list[Parameter], reached: list[Parameter]) -
             yield Hit("warn", (name,), message, 0, 0, fix, position, "picks", aside=True, causes=())
         elif name not in seen.grad_norms:
             message = f"{name} feeds the loss but gets no gradient: a detach or no_grad cuts it off"
-            yield Hit("fail", (name,), message, 0, 0, f"remove the detach; {_FREEZE}", position, "cut", causes=())
+            if parameter.pretrained and reached:
+                yield Hit("warn", (name,), message, 0, 0, freeze, position, "held", aside=True, causes=())
+            else:
+                yield Hit("fail", (name,), message, 0, 0, f"remove the detach; {_FREEZE}", position, "cut", causes=())
         elif _is_masked_out(parameter, seen.layers[position]):
             message = f"the gradient of {name} is exactly zero for this batch"
             fix = f"check with a batch that uses it; {_FREEZE}"
