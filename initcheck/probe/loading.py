@@ -30,13 +30,15 @@ class Loading:
         op, writes = ops.identify(func)
         if op == "data" and (owner := self._loaded_owner(args[0])):
             self._behind[result] = owner
-        elif writes and (op == "copy" or op in _DRAWS):
-            target, caller = args[0] if args else kwargs["tensor"], sys._getframe(2)
+        for target in ops.written_by(op, writes, args, kwargs) if op == "copy" or op in _DRAWS else ():
+            caller = sys._getframe(2)
             if caller.f_code.co_name == "_load_from_state_dict" and op == "copy" and _is_from_file(args[1]):
                 self.note_loaded(target)
             elif owner := self._loaded_owner(target):
-                drawn = op in _DRAWS or caller.f_globals is vars(nn.init)
-                self._overwritten.add(owner) if drawn else self._overwritten.discard(owner)
+                if op in _DRAWS or caller.f_globals is vars(nn.init):
+                    self._overwritten.add(owner)
+                else:
+                    self._overwritten.discard(owner)
 
     def note_loaded(self, tensor: Tensor) -> None:
         if isinstance(tensor, nn.Parameter):
@@ -70,7 +72,7 @@ class Loading:
             tensor = tensor._base
         if isinstance(tensor, nn.Parameter):
             return id(tensor) if id(tensor) in self._loaded or is_marked_loaded(tensor) else None
-        return self._behind.get(tensor) if tensor in self._behind else None
+        return self._behind.get(tensor)
 
 
 def _is_from_file(source: Any) -> bool:
