@@ -75,3 +75,15 @@ def test_a_fault_in_one_tower_is_not_blamed_on_the_other():
     causes = {cause.rule: cause for cause in report.causes}
     assert causes["scheme-mismatch"].severity == "warn"
     assert report.causes[0].where[0].startswith("loud")
+
+
+def test_a_distributions_scale_is_not_taken_for_a_part_of_its_mean():
+    def forward(m, x):
+        return -torch.distributions.Normal(m.mean(x), m.log_std.exp()).log_prob(x[:, :10]).mean()
+
+    model = Net(forward, mean=mlp(2), log_std=nn.Parameter(torch.zeros(10)))
+    assert check(model, loss=lambda loss, _: loss).verdict == "pass"
+    model.log_std.data.fill_(-20)
+    report = check(model, loss=lambda loss, _: loss)
+    assert (report.verdict, report.causes[0].where) == ("fail", ("log_std",))
+    assert check(pasted(model, report.causes[0]), loss=lambda loss, _: loss).verdict == "pass"

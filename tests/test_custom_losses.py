@@ -136,3 +136,11 @@ def test_a_flow_that_explodes_fails_and_is_repaired():
     recipe = initcheck.fix(*broken)
     assert (recipe.before.verdict, recipe.after.verdict) == ("fail", "pass")
     assert loss(model(inputs), None) < 10  # the identity map has 2
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(0, "pass"), (-8, "fail")])
+def test_a_spread_that_starts_far_too_small(bias, verdict):
+    model = Net(lambda m, x: (m.mean(x), F.softplus(m.spread(x))), mean=mlp(1), spread=nn.Linear(64, 10))
+    model.spread.bias.data.fill_(bias)
+    loss = lambda out, y: -torch.distributions.Normal(*out).log_prob(y).mean()  # noqa: E731
+    assert check(model, targets=torch.randn(48, 10), loss=loss).verdict == verdict

@@ -12,7 +12,7 @@ from initcheck.record import Loss
 from initcheck.structure import Structure
 
 _LARGE_STD = 3.0  # scores below it keep ten classes' cross-entropy within about twice chance
-_LARGE_MEAN = 10.0  # a bias for rare positives is smaller
+_LARGE_MEAN = 5.0  # a detector's usual bias for rare positives is smaller
 
 
 def large_layers(model: Structure) -> list[int]:
@@ -41,7 +41,7 @@ def against_silence(model: Structure, large: Sequence[int], anatomy: Anatomy, ta
     suspects = _large_outputs(model) if layers[large[0]].role == "embedding" else model.heads.intersection(large)
     culprit = max(suspects or large[:1], key=lambda position: layers[position].rms)
     last = [layers[position] for position in (*large, culprit) if not model.mixed_later[position]]
-    doubtful = all(layer.std < 2 * _LARGE_STD and abs(layer.mean) < _LARGE_MEAN for layer in last)
+    doubtful = all(layer.std < 2 * _LARGE_STD and abs(layer.mean) < 2 * _LARGE_MEAN for layer in last)
     loss = model.record.loss
     return Loss("custom", loss.value, at_zero, drawn=loss.drawn, scores=culprit, doubtful=doubtful)
 

@@ -100,7 +100,11 @@ class Tracer(TorchFunctionMode):
             self._guard(op, args, kwargs, operands)
         result = func(*args, **kwargs)
         outputs = [args[0]] if op == "setitem" else tensors_in(result)
-        if outputs and operands:
+        if op == "broadcast_tensors" and len(outputs) == len(operands):  # as every distribution does to its arguments
+            for operand, output in zip(operands, outputs, strict=True):
+                if output is not operand[0]:
+                    self._follow(Call("expand", (operand[0],), {}, [operand], output), [output], writes=False)
+        elif outputs and operands:
             self._follow(Call(op, args, kwargs, operands, outputs[0]), outputs, writes)
         if op in ops.RANDOM and self.stack:
             self.stack[-1].random = True

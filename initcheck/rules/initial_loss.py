@@ -21,8 +21,8 @@ def initial_loss(model: Structure, limits: Thresholds) -> Iterator[Hit]:
     The loss against chance, ln C for C classes. 5x fails (`initial_loss`); 2x (`initial_loss_warning`)
     or 3 nats more warns. For `mse` on drawn targets, whose real scale is unknown, the limits apply to
     the error's root. Where chance is unknown, a cross-entropy within the loss is judged. And if a last weight layer,
-    or a product of lookups, has a std over 3 or a mean beyond 10, one more pass takes the loss with all such layers at
-    zero for chance. Up to a std of 6, only 20 times the limit fails. With neither, the rule is skipped: give
+    or a product of lookups, has a std over 3 or a mean beyond 5, one more pass takes the loss with all such layers at
+    zero for chance. Up to twice those, only 20 times the limit fails. With neither, the rule is skipped: give
     `loss.expected`.
 
     ## Why it matters

@@ -123,7 +123,11 @@ def redraw(model: Structure, parameter: Parameter | None, *, like_peers: bool = 
 
 
 def mend_layer(model: Structure, position: int) -> str:
-    """For a layer whose values are off: its bias if that is large, or else its weight."""
+    """For a layer whose values are off: its gain, its bias if that is large, or else its weight."""
+    layer = model.layers[position]
+    if layer.role == "gain" and layer.parameters and (gain := model.parameters[layer.parameters[0]]).rms != 1:
+        neutral = "ones_({})" if gain.use.direct else "zeros_({})  # if it is a logarithm"
+        return f"nn.init.{neutral.format(tensor(gain.name))}"
     matrix = model.matrix_at(position)
     if matrix is None:
         return ""
