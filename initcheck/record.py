@@ -236,6 +236,7 @@ class Misfit(NamedTuple):
     ending: str = ""  # of one name, after the prefix
     module: str = ""
     layers: int = 0
+    has_others: bool = False  # weights from an earlier load
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Builds that read a checkpoint, and end with or without its weights."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -62,6 +64,37 @@ def drawing(draw, part=""):
     return lambda model: model.get_submodule(part).apply(lambda m: isinstance(m, nn.Linear) and draw(m.weight))
 
 
+def copy_each(model, state):
+    for name, tensor in state.items():
+        model.state_dict()[name.removeprefix("module.")].copy_(tensor)
+
+
+def each_prefix(model):
+    state = saved()
+    for prefix in ("", "module."):
+        model.load_state_dict({prefix + name: tensor for name, tensor in state.items()}, strict=False)
+
+
+def each_part(model):
+    state = backbone_alone()
+    for part in model.children():
+        part.load_state_dict(state, strict=False)
+
+
+def by_hand(model):
+    model.load_state_dict(state := saved("module."), strict=False)
+    copy_each(model, state)
+
+
+def restored(put_back):
+    def draw_all_and_restore_the_backbone(model):
+        kept = copy.deepcopy(model.backbone.state_dict())
+        drawing(nn.init.orthogonal_)(model)
+        put_back(model.backbone, kept)
+
+    return draw_all_and_restore_the_backbone
+
+
 def backbone_alone():
     return {name.removeprefix("backbone."): tensor for name, tensor in saved().items() if "head" not in name}
 
@@ -97,14 +130,20 @@ def test_a_load_that_misses_fails_and_its_remedy_makes_the_names_fit(state, part
     ("steps", "severity"),
     [
         ([loading(lambda: {"encoder.conv1.weight": torch.zeros(3, 3)})], "fail"),
-        ([loading(saved), loading(lambda: saved("module."))], "fail"),
+        ([loading(saved), loading(lambda: saved("module."))], "warn"),
+        ([each_prefix], None),
+        ([by_hand], None),
+        ([loading(backbone_alone, "backbone"), loading(dict, "head")], None),
+        ([loading(saved), restored(lambda model, kept: model.load_state_dict(kept))], "note"),
+        ([loading(saved), restored(copy_each)], "note"),
+        ([lambda model: torch.fill_(input=torch.detach(input=model.head.bias), value=0)], None),
         ([loading(dict)], "warn"),
         ([filtered], "warn"),
         ([loading(saved)], None),
         ([edited_in_place], None),
         ([loading(backbone_alone, "backbone")], None),
         ([loading(lambda: saved("module.")), loading(saved)], None),
-        ([loading(backbone_alone, "backbone"), loading(backbone_alone, "head")], None),
+        ([each_part], None),
         ([loading(saved), loading(lambda: {"prompt": torch.zeros(3, 3)})], None),
         ([loading(lambda: {name: tensor for name, tensor in saved().items() if "head" in name})], None),
         ([drawing(nn.init.orthogonal_), loading(saved)], None),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import Net, check, loaded, mlp, rules_of, same, snapshot, uneven
+from models import Net, check, he, loaded, mlp, rules_of, same, snapshot, uneven
 from torch import nn
 
 import initcheck
@@ -110,3 +110,20 @@ def test_rows_added_under_scores_far_below_zero_are_told_to_start_at_the_mean():
     (cause,) = report.causes
     exec(cause.fix, {"table": model[1].weight.data, "n": 95})
     assert initcheck.check(model, torch.randn(48, 64), torch.randint(95, (48,)), "cross_entropy").verdict == "pass"
+
+
+def test_an_edited_table_is_not_taken_along_by_layers_that_were_drawn_again():
+    model = loaded(uneven(nn.Sequential(nn.Embedding(100, 64), *mlp(3))))
+    with torch.no_grad():
+        model[0].weight[-3:] = model[0].weight[:-3].mean(0)
+        he(model[3]), he(model[5])
+    assert {p.module for p in check(model, IDS).structure.parameters.values() if not p.pretrained} == {"3", "5"}
+
+
+def test_a_briefly_trained_model_does_not_look_drawn_again():
+    model = mlp(5, norm=nn.LayerNorm)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        model(torch.randn(32, 64)).square().mean().backward()
+        optimizer.step()
+    assert "lost-checkpoint" not in rules_of(check(loaded(model)))

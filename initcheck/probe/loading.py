@@ -4,7 +4,7 @@ Parameters go by their ids: PyTorch cannot convert a sharded one that has a weak
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,51 +12,51 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from initcheck.probe import ops
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.pretrained import is_marked_loaded
 
 _DRAWS = frozenset({"normal", "uniform", "kaiming_uniform", "constant", "fill", "zero"})
+_TRANSFERS = frozenset({"copy", "set", "setitem", "add", "lerp"})  # of another tensor's values
 
 
 class Loading:
     def __init__(self) -> None:
         self._loaded: dict[int, int] = {}  # a parameter: its version once loaded
-        self._overwritten: set[int] = set()
-        self._behind = WeakIdKeyDictionary()  # the `.data` of a loaded parameter, whose writes change no version
+        self._overwritten: dict[int, bool] = {}  # false once other values were put back
+        self._behind = WeakIdKeyDictionary()  # a loaded parameter's `.data` or `detach()`: its id
 
-    def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+    def follow(self, op: str, written: list[Tensor], args: tuple, result: Any) -> None:
         """Call it straight from `__torch_function__`, after each op."""
-        op, writes = ops.identify(func)
-        if op == "data" and (owner := self._loaded_owner(args[0])):
+        if op in ("data", "detach") and args and type(result) is Tensor and (owner := self._loaded_owner(args[0])):
             self._behind[result] = owner
-        for target in ops.written_by(op, writes, args, kwargs) if op == "copy" or op in _DRAWS else ():
-            caller = sys._getframe(2)
+        for target in written if op in _DRAWS or op in _TRANSFERS else ():
+            caller, whole = sys._getframe(2), target if target._base is None else target._base
             if caller.f_code.co_name == "_load_from_state_dict" and op == "copy" and _is_from_file(args[1]):
                 self.note_loaded(target)
-            elif owner := self._loaded_owner(target):
-                if op in _DRAWS or caller.f_globals is vars(nn.init):
-                    self._overwritten.add(owner)
-                else:
-                    self._overwritten.discard(owner)
+            elif not (owner := self._loaded_owner(whole)):
+                continue
+            elif op in _DRAWS or caller.f_globals is vars(nn.init):
+                if whole.numel() == target.numel():
+                    self._overwritten[owner] = True
+            elif owner in self._overwritten and isinstance(args[-1], Tensor):
+                self._overwritten[owner] = False
 
     def note_loaded(self, tensor: Tensor) -> None:
         if isinstance(tensor, nn.Parameter):
             self._loaded[id(tensor)] = tensor._version
-            self._overwritten.discard(id(tensor))
+            self._overwritten.pop(id(tensor), None)
 
     def note_new(self, parameter: Tensor) -> None:
         """It may have the id of one that is gone, such as a head that was cut off."""
         self._loaded.pop(id(parameter), None)
-        self._overwritten.discard(id(parameter))
+        self._overwritten.pop(id(parameter), None)
 
     def loaded(self, anatomy: Anatomy) -> frozenset[str]:
-        """What was filled from a file, and not written since."""
-        kept = ((name, p) for name, p in anatomy.parameters.items() if id(p) not in self._overwritten)
-        return frozenset(name for name, p in kept if self._loaded.get(id(p)) == p._version or is_marked_loaded(p))
+        """What was filled from a file, and not written since unless it was put back."""
+        return frozenset(name for name, p in anatomy.parameters.items() if self._holds_its_load(p))
 
     def overwritten(self, anatomy: Anatomy) -> frozenset[str]:
-        return frozenset(name for name, p in anatomy.parameters.items() if id(p) in self._overwritten)
+        return frozenset(name for name, p in anatomy.parameters.items() if self._overwritten.get(id(p)))
 
     @contextmanager
     def across_new_parameters(self, model: nn.Module) -> Iterator[None]:
@@ -64,12 +64,14 @@ class Loading:
         loaded, overwritten = self.loaded(Anatomy(model)), self.overwritten(Anatomy(model))
         yield
         self._loaded = {id(p): p._version for p in map(model.get_parameter, loaded)}
-        self._overwritten = set(map(id, map(model.get_parameter, overwritten)))
+        self._overwritten = dict.fromkeys(map(id, map(model.get_parameter, overwritten)), True)
+
+    def _holds_its_load(self, parameter: Tensor) -> bool:
+        if id(parameter) in self._overwritten:
+            return not self._overwritten[id(parameter)]
+        return self._loaded.get(id(parameter)) == parameter._version or is_marked_loaded(parameter)
 
     def _loaded_owner(self, tensor: Tensor) -> int | None:
-        """The loaded parameter that it is the whole of."""
-        if tensor._base is not None and tensor._base.numel() == tensor.numel():
-            tensor = tensor._base
         if isinstance(tensor, nn.Parameter):
             return id(tensor) if id(tensor) in self._loaded or is_marked_loaded(tensor) else None
         return self._behind.get(tensor)

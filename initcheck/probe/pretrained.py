@@ -26,16 +26,26 @@ def is_marked_loaded(parameter: object) -> bool:
 
 def look_drawn_again(loaded: list[Parameter]) -> frozenset[str]:
     """All or none: a trained model has some matrices that look drawn, but not most."""
-    matrices = [p for p in loaded if p.use.job in _MATRICES]
+    matrices, biases = [p for p in loaded if p.use.job in _MATRICES], [p for p in loaded if p.use.job == "bias"]
     drawn = list(filter(_looks_drawn, matrices))
-    return frozenset(p.name for p in drawn if len(drawn) > max(_FEWEST, len(matrices) / 2))
+    brief = _gains_were_stepped(loaded) and sum(p.constant for p in biases) <= len(biases) / 2
+    return frozenset(p.name for p in drawn if len(drawn) > max(_FEWEST, len(matrices) / 2) and not brief)
 
 
 def are_drawn_again(loaded: list[Parameter], written: Container[str]) -> frozenset[str]:
     """Those that leave no doubt. Optimizers write weights too, and a write through `.data` leaves no sign."""
     judged = [p for p in loaded if p.name in written and p.use.job in (*_MATRICES, "gain")]
-    by_an_init = sum(map(_looks_drawn, judged)) > len(judged) / 2
-    return frozenset(p.name for p in (*_bad_draws(loaded), *(p for p in loaded if by_an_init and p.name in written)))
+    drawn = list(filter(_looks_drawn, judged))
+    by_an_init = len(drawn) > len(judged) / 2 and not _gains_were_stepped(judged)
+    layers = {p.module for p in drawn if by_an_init}
+    return frozenset(
+        p.name for p in (*_bad_draws(loaded), *(p for p in loaded if p.name in written and p.module in layers))
+    )
+
+
+def _gains_were_stepped(parameters: list[Parameter]) -> bool:
+    """Brief training moves them, and leaves every matrix looking drawn."""
+    return any(_is_varied_gain(p) and not _looks_drawn(p) for p in parameters)
 
 
 def _bad_draws(parameters: list[Parameter]) -> list[Parameter]:
@@ -52,10 +62,12 @@ def _looks_drawn(parameter: Parameter) -> bool:
     return parameter.constant or (even and parameter.kurtosis < _HEAVY / 2)
 
 
-def made_of_loaded(parameters: Iterable[Parameter]) -> set[str]:
-    """Beside loaded weights: tables that were tiled, stretched or cut from them, which no draw is like."""
-    tables = (p for p in parameters if p.use.job == "embedding" and not p.constant)
-    return {p.name for p in tables if (p.clones > 0.25 and p.zeros < 0.1) or (p.unevenness or 0) > _TRAINED}
+def made_of_trained(parameters: Iterable[Parameter], trained: Container[str]) -> set[str]:
+    """Tables that were tiled, stretched or cut from trained ones, which no draw is like."""
+    tables = [p for p in parameters if p.use.job == "embedding" and not p.constant]
+    largest = max((p.rms for p in tables if p.name in trained), default=0)
+    tiled = {p.name for p in tables if p.clones > 0.25 and p.zeros < 0.1 and p.rms < 2 * largest}
+    return tiled | {p.name for p in tables if trained and (p.unevenness or 0) > _TRAINED}
 
 
 def looks_trained(parameters: list[Parameter], unevenness: Mapping[str, float]) -> set[str]:

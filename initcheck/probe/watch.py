@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from initcheck.probe import filler
+from initcheck.probe import filler, ops
 from initcheck.probe.anatomy import Anatomy
 from initcheck.probe.loading import Loading
 from initcheck.probe.misfits import Misfits
@@ -55,8 +55,9 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _EMPTIES and result.dtype == torch.bool and result.ndim:
             result.view(torch.uint8).fill_(filler.BYTE)  # PyTorch's own filler, True, is a valid value
-        self.loading.follow(func, args, kwargs or {}, result)
-        self._misfits.follow(func, args)
+        op, writes = ops.identify(func)
+        self.loading.follow(op, ops.written_by(op, writes, args, kwargs or {}), args, result)
+        self._misfits.follow(op, writes, args)
         return result
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:

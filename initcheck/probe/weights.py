@@ -11,7 +11,7 @@ from torch import Tensor
 from initcheck import memory, progress
 from initcheck.probe import moments, samples
 from initcheck.probe.anatomy import Anatomy
-from initcheck.probe.pretrained import looks_trained, made_of_loaded
+from initcheck.probe.pretrained import looks_trained, made_of_trained
 from initcheck.probe.sharded import whole
 from initcheck.record import Parameter, Use
 
@@ -90,7 +90,7 @@ def describe_parameters(
     marked = found.keys() & loaded
     unknown = [p for p in found.values() if p.name not in marked and math.isfinite(p.mean)]
     trained = marked | looks_trained(unknown, evidence)
-    for name in trained | (made_of_loaded(unknown) if trained else set()):
+    for name in trained | made_of_trained(found.values(), trained):
         found[name] = found[name]._replace(pretrained=True)
     return found
 

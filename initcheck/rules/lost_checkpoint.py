@@ -7,6 +7,7 @@ from initcheck.settings import Thresholds
 from initcheck.structure import Structure
 
 _MOST = 0.75  # of the loaded matrices; drawing the top half of a network anew is a known method
+_FEWEST = 4  # fewer may be a head
 
 
 @rule(in_code=True)
@@ -15,9 +16,9 @@ def lost_checkpoint(model: Structure, limits: Thresholds) -> Iterator[Hit]:
 
     ## What it checks
     While initcheck builds a model: a `load_state_dict` that fills nothing, or that skips most weights over a prefix of
-    their names; and three quarters or more of the loaded matrices being drawn again. A load that is given nothing new
-    warns. In a model that was already built, it warns when as many of those that transformers loaded look freshly
-    drawn.
+    their names; and three quarters of the loaded matrices, and four at least, being drawn again. A load that is given
+    nothing new warns, and so does one that misses layers which an earlier load had filled. In a model that was already
+    built, it warns when as many of those that transformers loaded look freshly drawn.
 
     ## Why it matters
     Fine-tuning then starts from random weights, and nothing says so. The usual causes are `strict=False` with the
@@ -35,7 +36,7 @@ def lost_checkpoint(model: Structure, limits: Thresholds) -> Iterator[Hit]:
         return
     loaded = sum(p.pretrained or p.name in model.record.overwritten for p in matrices)
     certain, share = model.record.build.watched, len(lost) / loaded
-    severity: Severity = "note" if share < _MOST else "fail" if certain else "warn"
+    severity: Severity = "note" if share < _MOST or len(lost) < _FEWEST else "fail" if certain else "warn"
     what = "were drawn again after loading" if certain else "look freshly drawn"
     fix = "" if severity == "note" else "model.head.apply(init)  # on the new layers alone, or before loading"
     message = f"{len(lost)} of the {loaded} loaded matrices {what}"
@@ -55,5 +56,5 @@ def _not_loaded(misfit: Misfit) -> Hit:
         "empty": ("it was given no new tensor", "assert state.keys() & model.state_dict().keys()"),
     }[misfit.kind]
     message = f"load_state_dict skipped {counted(misfit.layers, 'layer')} of {whose}: {why}"
-    severity: Severity = "warn" if misfit.kind == "empty" else "fail"
+    severity: Severity = "warn" if misfit.kind == "empty" or misfit.has_others else "fail"
     return Hit(severity, tuple(filter(None, [misfit.module])), message, misfit.layers, fix=fix, kind=misfit.kind)
