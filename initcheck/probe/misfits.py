@@ -51,7 +51,8 @@ class Misfits:
         try:
             yield
         finally:
-            nn.Module.load_state_dict = own_load  # type: ignore[method-assign]
+            if nn.Module.load_state_dict is load:  # or a library that the build imported has wrapped it in turn
+                nn.Module.load_state_dict = own_load  # type: ignore[method-assign]
 
     def follow(self, op: str, writes: bool, args: tuple) -> None:
         if op == "detach" and args and isinstance(args[0], nn.Parameter):
