@@ -161,6 +161,14 @@ class Structure:
         while len(self.children[position]) == 1 and (position := self.children[position][0]) != self.end:
             yield position
 
+    def next_layer(self, position: int) -> Layer:
+        """The one that follows, or else this one."""
+        return self.layers[next(self.following(position), position)]
+
+    def given_rms(self, position: int) -> float:
+        """Of the largest parent that carries the input."""
+        return max((self.layers[parent].rms for parent in self.feeding(position)), default=0)
+
     def activation_after(self, position: int) -> Layer | None:
         for later in self.following(position):
             if self.layers[later].role not in ("norm", "dropout", "gain", "adjust", "pool"):
@@ -169,7 +177,7 @@ class Structure:
 
     def sine_multiplier(self, position: int) -> float:
         """The constant within a sine module that reads this layer, or else 1."""
-        after = self.layers[next(self.following(position), position)]
+        after = self.next_layer(position)
         return after.traits.multiplier if after.role == "activation" else 1.0
 
     def normalized_at_once(self, position: int) -> bool:

@@ -111,9 +111,7 @@ def _amplifier(model: Structure, head: Parameter, scores: int) -> int | None:
     """A learned factor after the head that makes most of the scores' size, such as a temperature."""
     between = sorted(model.upstream((scores,), up_to=MIXING))
     gains = (p for p in between if model.layers[p].role == "gain" and model.layers[p].parameters)
-    sizes = {
-        p: ratio(model.layers[p].rms, max((model.layers[q].rms for q in model.feeding(p)), default=0)) for p in gains
-    }
+    sizes = {p: ratio(model.layers[p].rms, model.given_rms(p)) for p in gains}
     return max((p for p in sizes if sizes[p] > max(LARGEST_GAIN, head.gain)), key=sizes.__getitem__, default=None)
 
 
@@ -124,7 +122,7 @@ def _is_usual_on_pretrained(model: Structure, head: Parameter) -> bool:
         return False
     # The features must account for the scores: a bias or a temperature may be the cause.
     scores = position if model.record.loss.scores is None else model.record.loss.scores
-    return model.layers[scores].rms < 3 * head.gain * max(model.layers[feature].rms for feature in features)
+    return model.layers[scores].rms < 3 * head.gain * model.given_rms(position)
 
 
 def _are_scaled_cosines(model: Structure, position: int) -> bool:

@@ -53,7 +53,7 @@ def conventional(model: Structure, parameter: Parameter) -> tuple[dict[str, Any]
 
 def _multiplier(model: Structure, position: int) -> float:
     """A large constant that scales this layer's output, as sqrt(width) does a Transformer's input. Or else 1."""
-    layer, after = model.layers[position], model.layers[next(model.following(position), position)]
+    layer, after = model.layers[position], model.next_layer(position)
     scaled = (
         after.role == "adjust" and not after.parameters and 0 < _LARGE_MULTIPLIER * layer.rms < after.rms < math.inf
     )
@@ -137,7 +137,7 @@ def mend_layer(model: Structure, position: int) -> str:
 def _rescale(model: Structure, matrix: Parameter) -> str:
     """For a weight that is reworked when used, so that no scheme gives its size. Under weight norm, its lengths do."""
     layer = model.layers[position := model.place(matrix)]
-    given = max((model.layers[parent].rms for parent in model.feeding(position)), default=0)
+    given = model.given_rms(position)
     if matrix.use.direct or not (0 < given < math.inf and 0 < layer.rms < math.inf):
         return ""
     lengths = (name for name in layer.parameters if name.endswith(("weight_g", "original0")))
@@ -146,7 +146,7 @@ def _rescale(model: Structure, matrix: Parameter) -> str:
 
 def zero_bias(model: Structure, matrix: Parameter, least: float) -> str:
     """Empty unless this weight has a bias whose mean is at least so large."""
-    after = model.layers[next(model.following(model.place(matrix)), model.place(matrix))]
+    after = model.next_layer(model.place(matrix))
     added = after.parameters[0] if after.role == "adjust" and after.parameters else None  # as in `x @ w + b`
     bias = model.parameters.get(added or matrix.name.removesuffix("weight") + "bias")
     return f"nn.init.zeros_({tensor(bias.name)})" if bias and bias is not matrix and abs(bias.mean) >= least else ""
